@@ -47,6 +47,14 @@ def transposed(matrix: cute.Tensor) -> cute.Tensor:
     return cute.make_tensor(matrix.iterator, cute.select(matrix.layout, mode=[1, 0]))
 
 
+def recast(tile: cute.Tensor, dtype: type[cutlass.Numeric]) -> cute.Tensor:
+    """The same bytes as another type. `cute.recast_tensor` alone would forget the swizzle."""
+    kind = tile.iterator.type
+    swizzle = cute.make_swizzle(kind.swizzle_type.num_bits, 4, 3) if kind.is_swizzled else None
+    pointer = cute.recast_ptr(tile.iterator, swizzle, dtype)
+    return cute.make_tensor(pointer, cute.recast_tensor(tile, dtype).layout)
+
+
 def has_contiguous_rows(matrix: cute.Tensor) -> bool:
     return cute.crd2idx((0, 1), matrix.layout) == 1
 

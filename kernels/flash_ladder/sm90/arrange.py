@@ -59,7 +59,7 @@ class ByKey(TensorMap):
 
 def transpose(V: cute.Tensor, target: cute.Tensor, warp: Int32) -> None:
     """One warp's half of a tile that is keys by dims. Each thread's bytes stay with it."""
-    V, target = (cute.recast_tensor(each, cutlass.Float16) for each in (V, target))
+    V, target = (shared_memory.recast(each, cutlass.Float16) for each in (V, target))
     keys, dims = cute.size(V, mode=[0]) // WARPS, cute.size(target, mode=[0])
     mine = rows_of(V, keys, warp)
     my_target = cute.local_tile(target, (dims, keys // 2), (0, warp))
@@ -76,7 +76,7 @@ def transpose(V: cute.Tensor, target: cute.Tensor, warp: Int32) -> None:
 
 def reorder(V: cute.Tensor, target: cute.Tensor, warp: Int32) -> None:
     """The same for a tile that is dims by keys already. A thread takes 16 keys at a time."""
-    V, target = (cute.recast_tensor(each, Int32) for each in (V, target))
+    V, target = (shared_memory.recast(each, Int32) for each in (V, target))
     down, across = 4 * warp + (cute.arch.lane_idx() >> 3), cute.arch.lane_idx() & 7
     old, new = (cute.make_rmem_tensor((1, 4), Int32) for _ in range(2))
     for first, odd in itertools.product(range(0, cute.size(V, mode=[0]), 16), range(2)):

@@ -32,7 +32,7 @@ from flash_ladder.common.fragments import WARP_ROWS, columns_from
 from flash_ladder.common.problem import Forward
 from flash_ladder.common.resident import QueryTile
 from flash_ladder.common.scheduler import LongestFirst
-from flash_ladder.common.shared_memory import rows_of
+from flash_ladder.common.shared_memory import recast, rows_of
 from flash_ladder.common.softmax import Softmax
 from flash_ladder.sm90 import arrange, forward, roles, tma, wgmma
 from flash_ladder.sm90.arrange import Arranged, ByKey
@@ -172,7 +172,7 @@ def start_softmax(problem: Forward, tile: QueryTile, Q: cute.Tensor, warp: Int32
     """Q's and K's descales join the scale. Softmax needs that positive, so Q takes its sign."""
     scale = problem.scores.scale * descale(problem, tile, 0) * descale(problem, tile, 1)
     if scale < 0:
-        words = cute.recast_tensor(rows_of(Q, WARP_ROWS, warp), Int32)
+        words = recast(rows_of(Q, WARP_ROWS, warp), Int32)
         for i in cutlass.range(cute.arch.lane_idx(), cute.size(words), 32, unroll=1):
             words[i] ^= _SIGN_BITS
         tma.publish()
