@@ -34,8 +34,6 @@ from flash_ladder.runtime import compiler
 from flash_ladder.sm90.tma import TensorMap
 
 _APART = 1 << 40  # between the made-up addresses of two buffers
-_MARGIN = 1 << 20
-"""Bytes that a buffer seems to have before it, if a tensor map starts there (`sm90.clipping`)."""
 
 _TYPES = {
     torch.bfloat16: cutlass.BFloat16,
@@ -79,8 +77,6 @@ class Baked:
     description: dict[str, Any]
     """The verifier's `input.json`."""
     buffers: dict[str, Buffer]
-    offsets: dict[str, int]
-    """How far into the verifier's object each buffer starts, in bytes."""
 
 
 @dataclass
@@ -95,10 +91,9 @@ def bake(launch: Launch) -> Baked:
     survey = _survey(launch)
     names = list(launch.buffers)
     # Each tensor map's buffer, and how far into that it starts.
-    places = [divmod(address + _MARGIN, _APART) for address, *_ in survey.tensors]
-    starts = [(names[number - 1], rest - _MARGIN) for number, rest in places]
-    offsets = dict.fromkeys(names, 0) | {name: _MARGIN for name, start in starts if start < 0}
-    ptx, shared_bytes, forms = _compile(launch, survey, offsets)
+    places = [divmod(address, _APART) for address, *_ in survey.tensors]
+    starts = [(names[number - 1], rest) for number, rest in places]
+    ptx, shared_bytes, forms = _compile(launch, survey)
 
     sizes = re.findall(r"^\s*\.param .*?(\[\d+\])?,?$", ptx, re.MULTILINE)
     if sizes != [""] * len(names) + ["[128]"] * len(forms):
@@ -120,11 +115,11 @@ def bake(launch: Launch) -> Baked:
     for i, ((name, start), (_, extents, strides), form) in enumerate(maps, len(names)):
         order, size = form.pop("order"), form.pop("element_bytes")
         description["tma_descriptors"].append(
-            {"parameter": i, "object": name, "base_byte_offset": offsets[name] + start, **form}
+            {"parameter": i, "object": name, "base_byte_offset": start, **form}
             | {"global_shape": [extents[mode] for mode in order]}
             | {"coordinate_strides_bytes": [strides[mode] * size for mode in order]}
         )
-    return Baked(ptx, description, launch.buffers, offsets)
+    return Baked(ptx, description, launch.buffers)
 
 
 def _survey(launch: Launch) -> _Survey:
@@ -134,10 +129,11 @@ def _survey(launch: Launch) -> _Survey:
     def run(notes: cute.Tensor) -> None:
         noted: list[Any] = []
 
-        def note_map(op: Any, tensor: cute.Tensor, *_: Any) -> None:
+        def note_map(op: Any, tensor: cute.Tensor, shape: Any, swizzled: bool) -> TensorMap:
             extents, strides = map(cute.flatten_to_tuple, (tensor.shape, tensor.stride))
             ranks.append(len(extents))
             noted.extend([tensor.iterator.toint(), *extents, *strides])
+            return TensorMap(op, tensor, shape, swizzled)  # only to be passed along
 
         def note_launch(_: Any, grid: Any, block: int) -> None:
             noted.extend([grid, block])
@@ -162,9 +158,7 @@ def _write(notes: cute.Tensor, numbers: list[Any]) -> None:
         notes[i] = Int64(number)
 
 
-def _compile(
-    launch: Launch, survey: _Survey, offsets: dict[str, int]
-) -> tuple[str, int, list[dict[str, Any]]]:
+def _compile(launch: Launch, survey: _Survey) -> tuple[str, int, list[dict[str, Any]]]:
     made: list[TensorMap] = []
     forms: list[dict[str, Any]] = []
     axes: list[Any] = []
@@ -177,8 +171,7 @@ def _compile(
         return made[-1]
 
     def tensors(pointers: tuple[cute.Pointer, ...]) -> dict[str, cute.Tensor]:
-        starts = zip(pointers, offsets.values(), strict=True)
-        return _tensors(launch, [pointer.toint() + offset for pointer, offset in starts])
+        return _tensors(launch, [pointer.toint() for pointer in pointers])
 
     def inline(pointers: tuple[cute.Pointer, ...], atoms: tuple[cute.CopyAtom, ...]) -> None:
         for pointer in pointers:  # an unused parameter would be dropped, and shift the others

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from cutlass import Int32
 
 from flash_ladder.common.config import Config
-from flash_ladder.common.fragments import WARP_ROWS
 from flash_ladder.common.sequences import Corner, Span
 from flash_ladder.sm90 import backward, clipping
 from flash_ladder.sm90.channel import Channel
@@ -24,4 +23,4 @@ def corner(cfg: Config, span: Span, row: Int32, head: Int32) -> Corner:
 
 
 def statistics_corner(cfg: Config, q: Span, row: Int32, head: Int32) -> Corner:
-    return clipping.frame(cfg, WARP_ROWS).corner(q.in_scratch, row, head)
+    return corner(cfg, q.in_scratch, row, head)

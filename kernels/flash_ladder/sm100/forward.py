@@ -24,8 +24,8 @@ class Maps:
 
     @staticmethod
     def of(problem: Forward, cfg: Config) -> "Maps":
-        tensors = (frame(cfg).over(tensor) for tensor in (problem.Q, problem.K, problem.V))
-        return Maps(*(TensorMap.for_loads(tensor, (LANES, cfg.width)) for tensor in tensors))
+        tensors = problem.Q, problem.K, problem.V
+        return Maps(*(frame(cfg).for_loads(tensor, (LANES, cfg.width)) for tensor in tensors))
 
     def open(self, cfg: Config) -> list[Channel]:
         """Only MMAs read these tiles, so one `commit` empties a slot."""

@@ -1,4 +1,10 @@
-"""GEMMs on blocks of an e4m3 cache, which are widened to 16 bits on their way to the MMA."""
+"""GEMMs on blocks of an e4m3 cache, which are widened to fp16 on their way to the MMA.
+
+That takes one instruction for two elements, where bf16 would take four. So Q and P are fp16 too,
+whatever the caller's dtype.
+"""
+
+import functools
 
 import cutlass
 from cutlass import Float8E4M3FN, Float16, Float32, Int32, cute
@@ -6,13 +12,53 @@ from cutlass import Float8E4M3FN, Float16, Float32, Int32, cute
 from flash_ladder.common import bytewise, fragments, moves
 from flash_ladder.common.fragments import columns_from
 
+_BIAS = 127  # of an exponent, in bf16 as in fp32
+
+
+def in_fp16(Q: cute.Tensor) -> tuple[cute.Tensor, cute.Tensor]:
+    """Q with each row's largest element brought to 2 ** 14, and the powers of two that undo that.
+
+    A bf16 has fewer digits than an fp16, so only what is 2 ** 31 times smaller than that loses any.
+    """
+    scales = cute.make_rmem_tensor(2, Float32)
+    if Q.element_type is Float16:
+        scales.fill(1.0)
+        return Q, scales
+    result = cute.make_rmem_tensor(Q.layout, Float16)
+    old, new = map(_pairs, (Q, result))
+    columns = range(cute.size(old, mode=[1]))
+    for r in range(2):
+        fields = (old[r, c] >> shift & 255 for c in columns for shift in (7, 23))
+        largest = fragments.across_quad(functools.reduce(cutlass.max, fields), cutlass.max)
+        exponent = cutlass.max(largest - 14, Int32(1))
+        factor, scales[r] = ((e << 23).bitcast(Float32) for e in (2 * _BIAS - exponent, exponent))
+        for c in columns:
+            new[r, c] = _scaled_to_fp16(old[r, c], factor)
+    return result, scales
+
+
+def _pairs(fragment: cute.Tensor) -> cute.Tensor:
+    """As words. Handled one by one, 16-bit numbers would take a register each."""
+    first = cute.recast_ptr(fragment.iterator, dtype=Int32)
+    return cute.make_tensor(first, (2, cute.size(fragment) // 4))
+
+
+def _scaled_to_fp16(pair: Int32, factor: Float32) -> Int32:
+    low, high = (half.bitcast(Float32) * factor for half in (pair << 16, pair >> 16 << 16))
+    return cute.arch.inline_ptx(
+        "cvt.rn.f16x2.f32 {$w0}, {$r0}, {$r1};",
+        write_only_types=[Int32],
+        read_only_args=[high, low],
+        has_side_effects=False,
+    )
+
 
 def add_QK(S: cute.Tensor, Q: cute.Tensor, K: cute.Tensor) -> None:
-    """`S += Q @ K.T`, for one block, with K widened to Q's type."""
+    """`S += Q @ K.T`, for one block."""
     for chunk in range(fragments.tile_shape(Q)[1] // 32):
         words = bytewise.keys(K, chunk)
         for half in range(2):
-            b = _widened([words[0, half], words[1, half]], Q.element_type)
+            b = _widened([words[0, half], words[1, half]])
             _mma(S, columns_from(Q, 32 * chunk + 16 * half, 16), b)
 
 
@@ -21,16 +67,15 @@ def add_PV(O: cute.Tensor, P: cute.Tensor, V: cute.Tensor) -> None:
     for chunk in range(fragments.tile_shape(O)[1] // 32):
         words = bytewise.values(V, chunk)
         for half in range(2):
-            b = _widened(bytewise.even_and_odd(words[half, 0], words[half, 1]), P.element_type)
+            b = _widened(bytewise.even_and_odd(words[half, 0], words[half, 1]))
             _mma(columns_from(O, 32 * chunk + 16 * half, 16), P, b)
 
 
-def _widened(words: list[Int32], dtype: type[cutlass.Numeric]) -> cute.Tensor:
-    """Exact: every e4m3 number is one in fp16, and in bf16 too."""
-    narrow, wide = cute.make_rmem_tensor(2, Int32), cute.make_rmem_tensor(((2, 2), 2), dtype)
+def _widened(words: list[Int32]) -> cute.Tensor:
+    """Exact: every e4m3 number is an fp16 one."""
+    narrow, wide = cute.make_rmem_tensor(2, Int32), cute.make_rmem_tensor(((2, 2), 2), Float16)
     narrow[0], narrow[1] = words
-    halves = cute.recast_tensor(narrow, Float8E4M3FN).load().to(Float16)
-    fragments.flat(wide).store(halves if dtype is Float16 else halves.to(Float32).to(dtype))
+    fragments.flat(wide).store(cute.recast_tensor(narrow, Float8E4M3FN).load().to(Float16))
     return wide
 
 

@@ -45,7 +45,7 @@ def kernel(cfg: cutlass.Constexpr[Config], problem: Serving, maps: Maps) -> None
     if work.exists:
         channel = maps.open(cfg, work)
         if cute.arch.warp_idx() == CONSUMERS:
-            cache.produce(cfg, problem, work, channel)
+            cache.produce(problem, work, channel)
         else:
             consume(cfg, problem, work, channel)
 

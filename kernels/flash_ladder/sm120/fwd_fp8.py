@@ -7,7 +7,7 @@ exact, so the only error is the one that was made when the cache was written.
 Each sequence and KV head has one descale for K and one for V. Neither touches the loop: K's joins
 the softmax scale, and V's the final division.
 
-The cost: several instructions to widen each pair of elements, on every warp that reads it.
+The cost: an instruction to widen each pair of elements, on every warp that reads it.
 
 The barriers are `sm120_fwd`'s.
 """
@@ -40,14 +40,14 @@ def kernel(cfg: cutlass.Constexpr[Config], problem: Serving, maps: Maps) -> None
     if work.exists:
         channel = maps.open(cfg, work)
         if cute.arch.warp_idx() == CONSUMERS:
-            cache.produce(cfg, problem, work, channel)
+            cache.produce(problem, work, channel)
         else:
             consume(cfg, problem, work, channel)
 
 
 @cute.jit
 def consume(cfg: Config, problem: Serving, work: Work, channel: Channel) -> None:
-    Q = forward.load_Q(cfg, problem, work, run=4)
+    Q, Q_scales = e4m3.in_fp16(forward.load_Q(cfg, problem, work, run=4))
     O = fragments.zeros(cfg.width_v)
     softmax = forward.start_softmax(problem, work)
 
@@ -56,10 +56,11 @@ def consume(cfg: Config, problem: Serving, work: Work, channel: Channel) -> None
         S = fragments.zeros(cfg.tile_k)
         for b in cutlass.range_constexpr(len(K)):
             e4m3.add_QK(columns_from(S, BLOCK * b, BLOCK), Q, K[b])
+        fragments.scale_rows(S, Q_scales)
 
         softmax.step(S, work.mask, work.row, work.keys.start(step))
         softmax.rescale(O)
-        P = fragments.rounded(S, cfg.dtype)
+        P = fragments.rounded(S, cutlass.Float16)
 
         for b in cutlass.range_constexpr(len(V)):
             e4m3.add_PV(O, columns_from(P, BLOCK * b, BLOCK), V[b])

@@ -40,7 +40,7 @@ def kernel(cfg: cutlass.Constexpr[Config], problem: Serving, maps: Maps) -> None
     if work.exists:
         channel = maps.open(cfg, work)
         if cute.arch.warp_idx() == CONSUMERS:
-            cache.produce(cfg, problem, work, channel)
+            cache.produce(problem, work, channel)
         else:
             consume(cfg, problem, work, channel)
 
@@ -48,7 +48,10 @@ def kernel(cfg: cutlass.Constexpr[Config], problem: Serving, maps: Maps) -> None
 @cute.jit
 def consume(cfg: Config, problem: Serving, work: Work, channel: Channel) -> None:
     Q = forward.load_Q(cfg, problem, work, run=4)
-    Q_blocks = mx.quantize(Q) if cutlass.const_expr(cfg.has("quantize_q")) else []
+    if cutlass.const_expr(cfg.has("quantize_q")):
+        Q_blocks = mx.quantize(Q)
+    else:
+        Q, Q_scales = e4m3.in_fp16(Q)
     O = fragments.zeros(cfg.width_v + 8)  # the last 8 columns sum the rows of the quantized P
     softmax = forward.start_softmax(problem, work)
 
@@ -60,6 +63,7 @@ def consume(cfg: Config, problem: Serving, work: Work, channel: Channel) -> None
                 mx.add_QK(cfg, columns_from(S, BLOCK * b, BLOCK), Q_blocks, K[b])
             else:
                 e4m3.add_QK(columns_from(S, BLOCK * b, BLOCK), Q, K[b])
+                fragments.scale_rows(columns_from(S, BLOCK * b, BLOCK), Q_scales)
 
         softmax.step(S, work.mask, work.row, work.keys.start(step))
         softmax.rescale(O)

@@ -38,13 +38,13 @@ class Maps:
     def of(cls, problem: Backward, cfg: Config) -> Self:
         both = problem.statistics.tensor
         by_row = cute.make_tensor(both.iterator, cute.select(both.layout, mode=[1, 0, 2, 3]))
-        by_row, framed = clipping.frame(cfg, WARP_ROWS).over(by_row), clipping.frame(cfg).over
+        frame = clipping.frame(cfg)
         return cls(
-            K=TensorMap.for_loads(framed(problem.K), (cfg.tile_k, cfg.width)),
-            V=TensorMap.for_loads(framed(problem.V), (cfg.tile_k, cfg.width_v)),
-            Q=TensorMap.for_loads(framed(problem.Q), (cfg.tile_q, cfg.width)),
-            dO=TensorMap.for_loads(framed(problem.dO), (cfg.tile_q, cfg.width_v)),
-            statistics=TensorMap.for_loads(by_row, (cfg.tile_q, 2), swizzled=False),
+            K=frame.for_loads(problem.K, (cfg.tile_k, cfg.width)),
+            V=frame.for_loads(problem.V, (cfg.tile_k, cfg.width_v)),
+            Q=frame.for_loads(problem.Q, (cfg.tile_q, cfg.width)),
+            dO=frame.for_loads(problem.dO, (cfg.tile_q, cfg.width_v)),
+            statistics=frame.for_loads(by_row, (cfg.tile_q, 2), swizzled=False),
         )
 
     def open(self, cfg: Config) -> list[Channel]:

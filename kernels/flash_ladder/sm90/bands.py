@@ -1,4 +1,4 @@
-"""Tiles that are put together from *bands* of 16 rows, each loaded from a place of its own.
+"""Tiles of Q whose bands of 16 rows come from different heads. `gather` loads them.
 
 A warp never looks beyond its own band of Q, so the warps of a tile can belong to different heads.
 Giving a tile all the heads of a group reads their K and V once, and leaves fewer warps idle when
@@ -7,17 +7,13 @@ a sequence is short. With three heads in the group:
     warp       0   1   2   3   4   5   6   7     0   1  ...
     head       0   1   2   0   1   2   0   1     2   0
     queries    0   0   0  16  16  16  32  32    32  48
-
-A page holds at least 16 keys, so a tile of K or V can be gathered in the same way (`pages`).
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
-import cutlass
-from cutlass import Boolean, Int32, cute
+from cutlass import Boolean, Int32
 
-from flash_ladder.common import shared_memory
 from flash_ladder.common.fragments import WARP_ROWS
 from flash_ladder.common.mask import Visits
 from flash_ladder.common.problem import Shape
@@ -26,43 +22,6 @@ from flash_ladder.common.scheduler import Tiling
 from flash_ladder.common.sequences import Corner
 from flash_ladder.common.sparsity import Listed
 from flash_ladder.sm90.clipping import Clipped
-from flash_ladder.sm90.tma import TensorMap
-
-
-class Banded(Protocol):
-    """In place of a tile's corner."""
-
-    def corner_of(self, band: Int32) -> Corner: ...
-
-
-@dataclass(frozen=True)
-class Gather:
-    """In place of a `TensorMap`: loads a tile band by band."""
-
-    pieces: TensorMap
-    """Each is one band of one strip of the swizzle, and so contiguous in shared memory."""
-    tile_shape: cutlass.Constexpr[tuple[int, int]]
-
-    @staticmethod
-    def for_loads(tensor: cute.Tensor, tile_shape: tuple[int, int]) -> "Gather":
-        strip = shared_memory.widest_strip(tensor.element_type, tile_shape[1])
-        piece = WARP_ROWS, strip * 8 // tensor.element_type.width
-        return Gather(TensorMap.for_loads(tensor, piece), tile_shape)
-
-    def allocate(self, tiles: int) -> cute.Tensor:
-        return replace(self.pieces, tile_shape=self.tile_shape).allocate(tiles)
-
-    def prefetch(self) -> None:
-        self.pieces.prefetch()
-
-    @cute.jit
-    def load(self, tile: Banded, buffer: cute.Tensor, barrier: cute.Pointer) -> None:
-        shape = self.pieces.tile_shape
-        for band in cutlass.range(self.tile_shape[0] // WARP_ROWS, unroll=1):
-            corner = tile.corner_of(band)
-            for strip in cutlass.range_constexpr(self.tile_shape[1] // shape[1]):
-                piece = cute.local_tile(buffer, shape, (band, strip))
-                self.pieces.load(corner, piece, barrier, column=strip * shape[1])
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,6 @@ import cutlass
 from cutlass import Int32, Int64, Uint32, cute
 from cutlass.memory import SmemAllocator
 
-from flash_ladder.common.sequences import Corner
-
 
 class Source(Protocol):
     """What fills the slots. Usually a `TensorMap`."""
@@ -78,7 +76,7 @@ class Channel:
 
     # The producer's side. One whole warp calls these.
 
-    def load(self, n: Int32 | int, *corners: Corner) -> None:
+    def load(self, n: Int32 | int, *corners: Any) -> None:
         """Wait until tile `n` has a slot, and start filling it."""
         self.acquire(n)
         self.fill(n, *corners)
@@ -87,7 +85,7 @@ class Channel:
         # On the first lap this asks for the phase before the first, which counts as complete.
         cute.arch.mbarrier_wait(self.empty + self.slot(n), self._phase(n) ^ 1)
 
-    def fill(self, n: Int32 | int, *corners: Corner) -> None:
+    def fill(self, n: Int32 | int, *corners: Any) -> None:
         tiles, full = self.tiles(n), self.full + self.slot(n)
         size = sum(cute.size(tile) * tile.element_type.width // 8 for tile in tiles)
         with cute.arch.elect_one():

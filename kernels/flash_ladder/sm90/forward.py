@@ -14,8 +14,9 @@ from flash_ladder.common.scheduler import Tiling
 from flash_ladder.common.sequences import Ragged
 from flash_ladder.common.softmax import Softmax
 from flash_ladder.sm90 import clipping, pages, wgmma
-from flash_ladder.sm90.bands import Gather, GroupTiling
+from flash_ladder.sm90.bands import GroupTiling
 from flash_ladder.sm90.channel import Channel, Source
+from flash_ladder.sm90.gather import Gather
 from flash_ladder.sm90.outbox import Outbox
 from flash_ladder.sm90.tma import TensorMap
 
@@ -37,14 +38,15 @@ def tiling(cfg: Config, problem: Forward) -> Tiling[QueryTile]:
 
 
 def map_of_queries(cfg: Config, Q: cute.Tensor) -> Source:
-    kind = Gather if cfg.has("ragged") else TensorMap
-    return kind.for_loads(clipping.frame(cfg).over(Q), (cfg.tile_q, cfg.width))
+    if cfg.has("ragged"):
+        return Gather.for_loads(clipping.frame(cfg), Q, (cfg.tile_q, cfg.width))
+    return TensorMap.for_loads(Q, (cfg.tile_q, cfg.width))
 
 
 def map_of_keys(cfg: Config, K_or_V: cute.Tensor, width: int) -> Source:
     if cfg.has("paged"):
-        return Gather.for_loads(pages.FRAME.over(K_or_V), (cfg.tile_k, width))
-    return TensorMap.for_loads(clipping.frame(cfg).over(K_or_V), (cfg.tile_k, width))
+        return Gather.for_loads(pages.FRAME, K_or_V, (cfg.tile_k, width))
+    return clipping.frame(cfg).for_loads(K_or_V, (cfg.tile_k, width))
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Maps:
             Q=map_of_queries(cfg, problem.Q),
             K=map_of_keys(cfg, problem.K, cfg.width),
             V=map_of_keys(cfg, problem.V, cfg.width_v),
-            O=Outbox.map(clipping.frame(cfg).over(problem.O), cfg),
+            O=Outbox.map(problem.O, cfg),
         )
 
 

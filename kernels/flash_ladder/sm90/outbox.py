@@ -11,7 +11,7 @@ from cutlass import Int32, cute
 from flash_ladder.common import fragments, moves
 from flash_ladder.common.config import Config
 from flash_ladder.common.sequences import Corner
-from flash_ladder.sm90 import tma
+from flash_ladder.sm90 import clipping, tma
 from flash_ladder.sm90.tma import TensorMap
 
 
@@ -25,7 +25,7 @@ class Outbox:
         """A wide tile leaves in parts. There is no room for all of it beside Q, K and V."""
         is_roomy = cfg.width == cfg.width_v and cfg.width % 128 == 0
         columns = 128 if is_roomy else 96 if cfg.width_v == 96 else 64
-        return TensorMap.for_stores(tensor, (fragments.WARP_ROWS, columns))
+        return clipping.frame(cfg).for_stores(tensor, (fragments.WARP_ROWS, columns))
 
     @staticmethod
     def open(target: TensorMap, warps: int) -> "Outbox":

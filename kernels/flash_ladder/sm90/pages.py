@@ -1,4 +1,4 @@
-"""Sequences whose keys lie in pages. Their tiles are gathered band by band (`bands`)."""
+"""Sequences whose keys lie in pages. Their tiles are gathered band by band (`gather`)."""
 
 from dataclasses import dataclass
 from typing import Any

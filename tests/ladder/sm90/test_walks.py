@@ -46,12 +46,16 @@ PAGED = Workload(
 )
 FORWARD = BOTH_WAYS | {f"pages of {n}": replace(PAGED, page_size=n) for n in (16, 128)}
 
+NO_FRAME = -(2**31)
 Note = namedtuple("Note", "ticket sequence head head_kv resident streamed partial corners")
 
 
 def numbers_of(corner):
-    row, head, where = corner
-    return [row, head, *(where if isinstance(where, tuple) else (-1, where))]
+    """The row, the head, where the frame starts if there is one, and the batch entry."""
+    if len(corner) == 3:
+        return [*corner[:2], NO_FRAME, corner[2]]
+    row, (start, head, entry_) = corner
+    return [row, head, start, entry_]
 
 
 def note_forward(cfg, tile, step, band):
@@ -136,11 +140,9 @@ class Walk:
         frame, extent = 16 if page_size else 128, tensor.shape[-3]
 
         def found(i):
-            if place < 0:
+            if place == NO_FRAME:
                 return (entry_, row + i) if row + i < extent else None
-            return (
-                (entry_, place - frame + row + i) if row + i < frame and place <= extent else None
-            )
+            return (entry_, place + row + i) if row + i < frame else None
 
         def right(i):
             if first + i >= length:
