@@ -94,14 +94,13 @@ FAMILIES = {
         has_run=False,
         stand_in_on=(9, 0),
     ),
-    "sm120": Family(
-        "sm_120a", (9, 0), (12, 1), "a Hopper GPU or newer (sm_90 to sm_121)", has_run=False
-    ),
+    "sm120": Family("sm_120a", (9, 0), (12, 1), "a Hopper GPU or newer (sm_90 to sm_121)"),
 }
 _BLOCK_SCALED = replace(
     FAMILIES["sm120"],
     oldest=(12, 0),
     cards="an RTX Blackwell GPU or a DGX Spark (sm_120 or sm_121)",
+    has_run=False,
     stand_in_on=(9, 0),
 )
 
@@ -119,15 +118,7 @@ class Stage:
     top: bool = False
     """A production kernel, which `stage=None` may pick."""
     narrower: Family | None = None
-    """In place of its family's cards, if it needs an instruction that some lack, or has not run."""
-    tried: Accepts | None = None
-    """If only a part of what it accepts has passed the parity suite on a card: that part."""
-
-    def has_run(self, needs: Needs | None = None) -> bool:
-        """Whether it has passed on such a call, or with None on every kind of call."""
-        if not self.hardware.has_run or self.tried is None:
-            return self.hardware.has_run
-        return needs is not None and self.tried.lacks(needs) is None
+    """In place of its family's cards, if it needs an instruction that some lack."""
 
     @property
     def hardware(self) -> Family:
@@ -164,6 +155,11 @@ class Stage:
     def is_split(self) -> bool:
         """A backward that computes dQ in a kernel of its own, and so needs no accumulator."""
         return self.name.endswith("_split")
+
+    @property
+    def adds_in_fours(self) -> bool:
+        """Which of its two orders the dQ accumulator has. See `common.scratch`."""
+        return self.name == "sm90_bwd"
 
     @property
     def module(self) -> str:
@@ -216,7 +212,6 @@ class Stage:
 _TEACHING = Accepts(head_dims=(64, 128))
 _WITHOUT_MODS = Accepts(range(1, 257), own_v_dim=True).plus("window", "softcap", "sink", *RAGGED)
 _ALL = _WITHOUT_MODS.plus(*MODS)
-_DENSE = Accepts(head_dims=(64, 128, 256)).plus("window")
 _SM100 = _TEACHING.plus("window", *RAGGED)
 _SM120 = replace(_WITHOUT_MODS, head_dims=range(8, 257, 8)).plus("page_table", "num_splits")
 _SM120_FP8 = Accepts((64, 128, 256), _SM120.options, e4m3_cache=True).plus("k_descale", "v_descale")
@@ -244,7 +239,6 @@ _LADDER = (
         parent="sm80_fwd_swizzle",
         idea="a `cp.async` pipeline, Q kept in registers",
         accepts=_ALL,
-        tried=_WITHOUT_MODS,
         teaches=("LDGSTS",),
         tiles="forward",
         top=True,
@@ -262,7 +256,6 @@ _LADDER = (
         parent="sm80_bwd_basic",
         idea="pipelined Q and dO; S transposed, so P and dS stay in registers",
         accepts=_ALL.plus("deterministic"),
-        tried=_WITHOUT_MODS.plus("deterministic"),
         teaches=("LDGSTS", "LDS."),
         tiles="backward",
         top=True,
@@ -272,7 +265,6 @@ _LADDER = (
         parent="sm80_bwd",
         idea="dQ in a kernel of its own: no atomics, the same bits every run",
         accepts=_ALL.plus("deterministic"),
-        tried=_WITHOUT_MODS.plus("deterministic"),
         teaches=(),
         tiles="backward",
     ),
@@ -313,7 +305,6 @@ _LADDER = (
         parent="sm90_fwd_overlap",
         idea="persistent CTAs, longest tiles first, L2-aware order",
         accepts=_ALL.plus("page_table"),
-        tried=_DENSE,
         teaches=("ATOMG",),
         tiles="forward",
         top=True,
@@ -326,7 +317,6 @@ _LADDER = (
         teaches=("QGMMA", "E4M3.F32.PACK"),
         tiles="e4m3",
         top=True,
-        narrower=replace(FAMILIES["sm90"], has_run=False),
     ),
     Stage(
         "sm90_bwd_basic",
@@ -341,7 +331,6 @@ _LADDER = (
         parent="sm90_bwd_basic",
         idea="warp specialization; dQ by bulk reduce-add",
         accepts=_ALL.plus("deterministic"),
-        tried=_DENSE.plus("deterministic"),
         teaches=("USETMAXREG", "UBLKRED"),
         tiles="backward",
         top=True,
@@ -351,7 +340,6 @@ _LADDER = (
         parent="sm90_bwd",
         idea="dQ in a kernel of its own, and a warpgroup each for dK and dV",
         accepts=_ALL.plus("deterministic"),
-        tried=_DENSE.plus("deterministic"),
         teaches=("BAR.ARV",),
         tiles="backward_split",
     ),
@@ -386,7 +374,7 @@ _LADDER = (
         parent="sm80_fwd",
         idea="a TMA producer warp over warp MMA in 99 KB; paged KV; split-KV",
         accepts=_SM120,
-        teaches=("UTMALDG.5D", "HMMA.16816"),
+        teaches=("UTMALDG.4D", "HMMA.16816"),
         tiles="forward",
         top=True,
     ),

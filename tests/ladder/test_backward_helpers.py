@@ -8,7 +8,7 @@ import torch
 import flash_oracle
 from flash_ladder import ladder
 from flash_ladder.runtime import launch
-from flash_ladder.tools import parity
+from flash_ladder.tools import machine, parity
 from flash_ladder.tools.workload import Workload
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -24,8 +24,8 @@ def x(request):
     ).inputs("cuda")
 
 
-def call_for(x):
-    return parity.backward_call(ladder.STAGES["sm80_bwd"], x)
+def call_for(x, stage="sm80_bwd"):
+    return parity.backward_call(ladder.STAGES[stage], x)
 
 
 def test_preprocess(x):
@@ -47,13 +47,16 @@ def test_preprocess(x):
     assert (accumulator == 0).all()
 
 
-def test_convert_dq(x):
+@pytest.mark.parametrize(("stage", "order"), [("sm80_bwd", "gxpql"), ("sm90_bwd", "gqlxp")])
+def test_convert_dq(x, stage, order):
+    if machine.why_not(ladder.STAGES[stage]) or not call_for(x, stage).plan.accumulates:
+        pytest.skip(f"{stage} does not sum this dQ on this card")
     scale = x.q.shape[-1] ** -0.5
     unscaled = (flash_oracle.attention_backward(x.dout, *x.qkv, causal=True).dq / scale).float()
     padded = torch.nn.functional.pad(unscaled, (0, 0, 0, 0, 0, 10), value=torch.nan)
     # Rows are (block, half, quad) and columns (group, lane, pair). A register is (half, pair).
     parts = padded.view(2, 5, 2, 8, 4, -1, 4, 2)
-    accumulator = torch.einsum("bkxqhglp->bhkgxpql", parts).reshape(2, 4, 5, -1)
+    accumulator = torch.einsum(f"bkxqhglp->bhk{order}", parts).reshape(2, 4, 5, -1)
     with parity.poisoned():
-        dq = launch.convert_dq(call_for(x), accumulator, torch.empty_like(x.q))
+        dq = launch.convert_dq(call_for(x, stage), accumulator, torch.empty_like(x.q))
     assert torch.equal(dq, (unscaled * scale).to(dq.dtype))

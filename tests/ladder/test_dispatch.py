@@ -27,11 +27,6 @@ def explain(arch, dim=128, **options):
     return flash_ladder.explain(*inputs.qkv, arch=arch, **inputs.options)
 
 
-@pytest.fixture
-def all_have_run(monkeypatch):
-    monkeypatch.setattr(ladder.Stage, "has_run", lambda stage, needs=None: True)
-
-
 @pytest.mark.parametrize(
     ("arch", "arguments", "stages", "reason"),
     [
@@ -44,6 +39,10 @@ def all_have_run(monkeypatch):
         ("sm_100a", {"stage": "sm100_fwd_tcgen05"}, "sm100_fwd_tcgen05 sm100_bwd", "stage="),
         ("sm_90a", {"stand_in": True}, "sm90_fwd sm90_bwd", "sm90_fwd is the fastest"),
         ("sm_90a", {"stage": "sm100_fwd", "stand_in": True}, "sm100_fwd sm100_bwd", "stand-in"),
+        ("sm_90a", {"dim": 40}, "sm90_fwd sm90_bwd", "sm90_fwd is the fastest"),
+        ("sm_90a", {"softcap": 30.0}, "sm90_fwd sm90_bwd_split", "hands a softcap"),
+        ("sm_90a", {"seqused_k": [3, 4]}, "sm90_fwd sm90_bwd", "sm90_fwd is the fastest"),
+        ("sm_90a", DECODE, "sm120_fwd sm90_bwd", "sm120_fwd is the fastest"),
         ("sm_90a", {"page_size": 16}, "sm90_fwd None", "with no backward"),
         ("sm_90a", {"page_size": 16, **DECODE}, "sm120_fwd None", "sm120_fwd is the fastest"),
         ("sm_90a", ALL_E4M3, "sm90_fwd_fp8 None", "sm90_fwd_fp8 is the fastest"),
@@ -81,27 +80,7 @@ def test_choice(arch, arguments, stages, reason):
     assert reason in str(choice)
 
 
-@pytest.mark.parametrize(
-    ("arguments", "now", "once_run"),
-    [
-        ({"dim": 40}, "sm80_fwd sm80_bwd", "sm90_fwd sm90_bwd"),
-        ({"softcap": 30.0}, "sm80_fwd sm80_bwd", "sm90_fwd sm90_bwd_split"),
-        ({"seqused_k": [3, 4]}, "sm80_fwd sm80_bwd", "sm90_fwd sm90_bwd"),
-        (DECODE, "sm90_fwd sm90_bwd", "sm120_fwd sm90_bwd"),
-    ],
-)
-def test_a_kernel_that_has_run_goes_before_a_faster_one_that_has_not(
-    request, arguments, now, once_run
-):
-    choice = explain("sm_90a", **arguments)
-    assert f"{choice.forward} {choice.backward}" == now
-    assert f"{once_run.split()[0]} takes the call, but has not run" in str(choice)
-    request.getfixturevalue("all_have_run")
-    choice = explain("sm_90a", **arguments)
-    assert f"{choice.forward} {choice.backward}" == once_run
-
-
-def test_short_dense_queries_get_the_kernel_that_packs_a_groups_heads(all_have_run):
+def test_short_dense_queries_get_the_kernel_that_packs_a_groups_heads():
     def packs(**changes):
         return (
             "ragged"
@@ -183,10 +162,9 @@ class TestTheWarningOnAnUntriedCard:
         assert warnings_from() == ["sm100_fwd", "sm100_bwd"]
         assert warnings_from(seqlen=7) == []
 
-    def test_comes_for_an_option_that_has_not_run(self, warnings_from, monkeypatch):
+    def test_does_not_come_for_stages_that_have_run(self, warnings_from, monkeypatch):
         monkeypatch.setattr(plan, "capability_of", lambda device: (9, 0))
-        assert warnings_from() == []
-        assert warnings_from(score_mod=lambda s, *_: s) == ["sm90_fwd", "sm90_bwd_split"]
+        assert warnings_from(score_mod=lambda s, *_: s) == []
 
     def test_does_not_come_for_a_stage_asked_for_by_name(self, warnings_from):
         assert warnings_from(stage="sm100_fwd") == []

@@ -22,14 +22,14 @@ def suite():
 @pytest.mark.parametrize(("stage", "case"), list(suite()))
 def test_parity(stage, case):
     report = parity.check(stage, case.inputs("cuda"))
-    assert report.passed, report
+    assert report.passed, str(report)
     needed = {"out", "lse", *(("dq", "dk", "dv") if stage.is_backward else ())}
     assert needed <= {measure.name for measure in report.measures}
 
 
 def test_the_conformance_suite(gpu):
     report = flash_oracle.check(flash_ladder.attention, device="cuda")
-    assert report.passed, report
+    assert report.passed, str(report)
 
 
 def test_hopper_declines_nothing_of_that_suite_but_odd_page_sizes():

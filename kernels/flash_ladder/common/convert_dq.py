@@ -4,16 +4,17 @@ from dataclasses import dataclass
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, cute
+from cutlass import Float32, Int32, cute
 
 from flash_ladder.common.config import Config
+from flash_ladder.common.fragments import QUAD, WARP_ROWS
 from flash_ladder.common.problem import Shape
 from flash_ladder.common.resident import QueryTile
 from flash_ladder.common.scheduler import InOrder, Tiling
 from flash_ladder.common.scratch import Accumulator
 from flash_ladder.runtime.spec import Spec
 
-TEAM = 8  # threads that share a row, writing 16 bytes each at a time
+TEAM = 8  # threads that share two rows, writing 16 bytes each at a time
 
 
 @dataclass(frozen=True)
@@ -25,42 +26,44 @@ class Problem:
 
 
 def configure(spec: Spec) -> Config:
-    return Config(spec, tile_q=32, tile_k=0)
+    return Config(spec, tile_q=64, tile_k=0)
 
 
 @cute.jit
 def launch(cfg: Config, problem: Problem, stream: CUstream) -> None:
     order = InOrder(Tiling.queries(problem.shape, cfg.tile_q))
-    kernel(problem, order).launch(grid=order.count, block=TEAM * cfg.tile_q, stream=stream)
+    threads = TEAM * cfg.tile_q // 2
+    kernel(cfg, problem, order).launch(grid=order.count, block=threads, stream=stream)
 
 
 @cute.kernel
-def kernel(problem: Problem, order: InOrder[QueryTile]) -> None:
-    tile = order.tile(cute.arch.block_idx()[0])
-    thread = cute.arch.thread_idx()[0]
-    row, member = tile.row + (thread >> 3), thread & 7
-    pieces = problem.accumulator.dim // 8
+def kernel(cfg: cutlass.Constexpr[Config], problem: Problem, order: InOrder[QueryTile]) -> None:
+    """From last to first, since L2 still holds what was added last."""
+    tile = order.tile(order.count - 1 - cute.arch.block_idx()[0])
+    member, quad, block = cute.idx2crd(cute.arch.thread_idx()[0], (TEAM, 8, cfg.tile_q // 16))
+    row, pieces = tile.row + WARP_ROWS * block, problem.accumulator.dim // 8
 
-    # A row's eight columns are two registers of the four lanes of one quad.
-    quad, first_register = row & 7, 2 * ((row >> 3) & 1)
-    block = problem.accumulator.at(tile.q, row & ~15, tile.head)
-    first = (block + 32 * first_register + 4 * quad).align(16)
-    source = cute.make_tensor(first, cute.make_layout((4, 2, pieces), stride=(1, 32, 128)))
-    target = cute.logical_divide(tile.q.matrix(problem.dQ, tile.head)[row, None], 8)
+    # Eight columns of two rows are the four registers of the four lanes of one quad.
+    to_lane, to_register = (4, 1) if cutlass.const_expr(cfg.has("in_fours")) else (1, 32)
+    first = (problem.accumulator.at(tile.q, row, tile.head) + QUAD * to_lane * quad).align(16)
+    layout = cute.make_layout((QUAD, 4, pieces), stride=(to_lane, to_register, 128))
+    source, dQ = cute.make_tensor(first, layout), tile.q.matrix(problem.dQ, tile.head)
 
-    if row < tile.q.length:
+    if row + quad < tile.q.length:
         for start in cutlass.range_constexpr(0, pieces, TEAM):
             if start + TEAM <= pieces or start + member < pieces:
-                convert(
-                    source[None, None, start + member], target[None, start + member], problem.scale
-                )
+                piece = start + member
+                convert(source[None, None, piece], dQ, row + quad, piece, problem.scale)
 
 
-def convert(source: cute.Tensor, target: cute.Tensor, scale: Float32) -> None:
-    by_lane, in_order = cute.make_rmem_tensor((4, 2), Float32), cute.make_rmem_tensor(8, Float32)
+@cute.jit
+def convert(source: cute.Tensor, dQ: cute.Tensor, row: Int32, piece: Int32, scale: Float32) -> None:
+    by_lane, in_order = cute.make_rmem_tensor_like(source), cute.make_rmem_tensor(8, Float32)
     cute.autovec_copy(source, by_lane)
-    for column in range(8):
-        in_order[column] = by_lane[column // 2, column % 2] * scale
-    rounded = cute.make_rmem_tensor(8, target.element_type)
-    rounded.store(in_order.load().to(target.element_type))
-    cute.autovec_copy(rounded, target)
+    for r in cutlass.range_constexpr(2):
+        for column in cutlass.range_constexpr(8):
+            in_order[column] = by_lane[column // 2, 2 * r + column % 2] * scale
+        rounded = cute.make_rmem_tensor(8, dQ.element_type)
+        rounded.store(in_order.load().to(dQ.element_type))
+        if row + 8 * r < cute.size(dQ, mode=[0]):
+            cute.autovec_copy(rounded, cute.local_tile(dQ[row + 8 * r, None], (8,), (piece,)))

@@ -49,7 +49,8 @@ def launch(cfg: Config, problem: Problem, stream: CUstream) -> None:
 
 @cute.kernel
 def kernel(cfg: cutlass.Constexpr[Config], problem: Problem, order: InOrder[QueryTile]) -> None:
-    tile = order.tile(cute.arch.block_idx()[0])
+    """From last to first, so that L2 still holds what the next kernel needs first."""
+    tile = order.tile(order.count - 1 - cute.arch.block_idx()[0])
     thread = cute.arch.thread_idx()[0]
     block_row = tile.row + (thread >> 7) * WARP_ROWS
     if block_row < tile.q.length:

@@ -40,6 +40,8 @@ class Accumulator:
     Only our kernels read it, so it is stored as the MMA deals it out. Each block of 16 rows is
     `(dim / 8, 4, 32)`: for each 8 columns, the first register of all 32 lanes, then the second,
     and so on. A warp's add is then 128 contiguous bytes, and its whole part one run.
+
+    With the trait `in_fours` it is `(dim / 8, 32, 4)`, so that a lane can store 16 bytes at once.
     """
 
     tensor: cute.Tensor

@@ -15,11 +15,6 @@ def fastest_first(backward: bool, decodes: bool = False) -> list[Stage]:
     return sorted(stages, key=lambda s: (s.accepts.e4m3_cache, s.serves != decodes))
 
 
-def is_pending(stage: Stage, needs: Needs) -> bool:
-    """Hopper can test it on such a call, and has not. `stage=None` then prefers a tested one."""
-    return not stage.has_run(needs) and stage.hardware.stand_in_on is None
-
-
 def obstacle(
     stage: Stage, needs: Needs, capability: Capability | None, stand_in: bool = False
 ) -> str | None:
@@ -46,7 +41,7 @@ def choose(
         raise ValueError(f"stage is a forward stage, or (forward, backward): try stage={pair}")
     found = {s: obstacle(s, needs, capability, stand_in and bool(name)) for s in stages}
     if able := [stage for stage in stages if found[stage] is None]:
-        return min(able, key=lambda stage: is_pending(stage, needs))
+        return able[0]
     # A stage for other dtypes is not worth a word, unless there is no other.
     near = [s for s in stages if needs.dtype in s.accepts.dtypes] or stages
     said = {str(found[s]).removeprefix(s.name): str(found[s]) for s in near}  # one for each reason
@@ -76,12 +71,10 @@ def reasons(
         label = ", as a slow stand-in" * chosen.stands_in_on(capability)
         return [f"{chosen.name} follows from stage={named!r}{label}"]
     needs = needs.for_direction(chosen.is_backward)
-    found, best = [], choose(needs, capability, None, chosen.is_backward)
-    for stage in takewhile(lambda s: s != best, fastest_first(best.is_backward, needs.decodes)):
-        untested = f"{stage.name} takes the call, but has not run on one like it: name it to use it"
-        found.append(obstacle(stage, needs, capability) or untested)
-    among = "left" if any("has not run" in reason for reason in found) else "that takes the call"
-    found.append(f"{best.name} is the fastest stage {among} on this card")
+    best = choose(needs, capability, None, chosen.is_backward)
+    faster = takewhile(lambda s: s != best, fastest_first(best.is_backward, needs.decodes))
+    found = [str(obstacle(stage, needs, capability)) for stage in faster]
+    found.append(f"{best.name} is the fastest stage that takes the call on this card")
     if best != chosen:
         found.append(f"{best.name} hands {best.cause_to_split(needs)} over to {chosen.name}")
     return found

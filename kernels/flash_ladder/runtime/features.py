@@ -1,7 +1,5 @@
 """What a call asks of a stage, and of its compiled kernel, from its shapes and options."""
 
-from dataclasses import replace
-
 import torch
 
 from flash_ladder import ladder
@@ -50,11 +48,10 @@ def known_lengths(
     return {s: n for s, n in whole.items() if not {f"cu_seqlens_{s}", f"seqused_{s}"} & set(tables)}
 
 
-def packs_heads(stage: ladder.Stage, needs: ladder.Needs, q: Meta, k: Meta) -> bool:
+def packs_heads(stage: ladder.Stage, q: Meta, k: Meta) -> bool:
     """Whether short, dense queries go to the ragged kernel, whose tiles hold a group's heads."""
-    as_ragged = replace(needs, options=needs.options | {"seqused_q"}).for_direction(backward=False)
     is_short = q.shape[-3] <= _FEW_ROWS and q.shape[:-1].numel() < shapes.MOST_ROWS
-    return is_short and q.shape[-2] > k.shape[-2] and stage.packs_heads and stage.has_run(as_ragged)
+    return is_short and q.shape[-2] > k.shape[-2] and stage.packs_heads
 
 
 def forward_traits(

@@ -51,7 +51,8 @@ class Plan:
 
     @functools.cached_property
     def convert_dq(self) -> Spec:
-        spec = self._helper(sources.CONVERT_DQ, ragged=self.ragged)
+        in_fours = self.backward is not None and ladder.STAGES[self.backward.kernel].adds_in_fours
+        spec = self._helper(sources.CONVERT_DQ, ragged=self.ragged, in_fours=in_fours)
         return replace(spec, head_dim_v=spec.head_dim)
 
     @functools.cached_property
@@ -164,7 +165,7 @@ def _make(
     window = options.left, options.right, int(options.bottom_right)
     stages = filter(None, (forward, worker))
     tmem_stands_in = any(s.family == "sm100" and s.stands_in_on(capability) for s in stages)
-    in_bands = ragged or "page_table" in tables or features.packs_heads(forward, needs, q, k)
+    in_bands = ragged or "page_table" in tables or features.packs_heads(forward, q, k)
     planned = Plan(
         needs=needs,
         forward=spec(forward, features.forward_traits(forward, needs, scale, in_bands, v_by_key)),
@@ -182,7 +183,7 @@ def _make(
     )
     if will_run and not options.forward:
         for stage in filter(None, (forward, None if options.backward else worker)):
-            if not stage.has_run(needs.for_direction(stage.is_backward)):
+            if not stage.hardware.has_run:
                 untried.warn_once(stage, arch)
     return planned
 

@@ -14,6 +14,7 @@ TRAITS = {
     "sink": "a logit for each head joins the softmax",
     "ragged": "sequences are packed, or partly used",
     "accumulate": "dQ is summed in fp32 in global memory",
+    "in_fours": "that sum keeps each lane's four registers together",
     "e4m3": "K and V are e4m3, beside a 16-bit Q",
     "quantize_q": "Q is quantized for the block-scaled MMA",
     "paged": "K and V lie in pages (the serving stages find that out at run time)",

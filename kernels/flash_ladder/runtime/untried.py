@@ -1,4 +1,4 @@
-"""Warn when `stage=None` picks a kernel that has never run such a call on such a card."""
+"""Warn when `stage=None` picks a kernel that has never run on a card with its instructions."""
 
 import functools
 import warnings
@@ -12,7 +12,7 @@ from flash_ladder.runtime import cache, fingerprint
 def warn_once(stage: Stage, arch: str) -> None:
     if not _marker(stage, arch).exists():
         warnings.warn(
-            f"{stage.name} is not known to have run such a call on {arch}. `flash-ladder parity "
+            f"{stage.name} is not known to have run on {arch}. `flash-ladder parity "
             f"{stage.name}` tests it on this card, and a pass ends this warning.",
             stacklevel=1,
         )

@@ -27,18 +27,20 @@ _PARTIES = wgmma.THREADS + 32
 @dataclass(frozen=True)
 class Courier:
     patches: cute.Tensor
-    """`(lane, register, warp)`: each warp's 16 by 64 part, in the accumulator's own order."""
+    """`(lane, register, warp)`: each warp's 16 by 64 part, in the accumulator's order, in fours."""
     addresses: cute.Tensor
 
     @staticmethod
     def open(warps: int) -> "Courier":
-        patches = shared_memory.allocate(Float32, cute.make_layout((32, 32, warps)))
+        layout = cute.make_layout((32, (4, 8), warps), stride=(4, (1, 128), 1024))
+        patches = shared_memory.allocate(Float32, layout)
         return Courier(patches, SmemAllocator().allocate_tensor(Int64, cute.make_layout(warps), 8))
 
     def send(self, dQ: cute.Tensor, warp: Int32, address: Int64) -> None:
         """Every warp of a consumer warpgroup: hand over a fragment, to be added at `address`."""
         cute.arch.barrier(barrier_id=_EMPTY + (warp >> 2), number_of_threads=_PARTIES)
-        cute.autovec_copy(fragments.flat(dQ), self.patches[cute.arch.lane_idx(), None, warp])
+        mine = self.patches[cute.arch.lane_idx(), None, warp]
+        cute.autovec_copy(cute.make_tensor(dQ.iterator, mine.shape), mine)
         cute.arch.fence_view_async_shared()  # TMA must see what ordinary stores wrote
         self._ring(warp, address)
 

@@ -117,7 +117,7 @@ def main(args: argparse.Namespace) -> int:
             report["comparison"] = _check_model(stage, workload, entry, args.seed).to_dict()
     else:
         report |= _run_kernel(stage, workload, args.seed)
-    if args.prove or (obstacle and not stage.hardware.has_run and stage.family != "sm90"):
+    if args.prove or (obstacle and stage.family in ("sm100", "sm120")):
         report |= _prove(stage, everything=args.prove)
 
     if args.json:
