@@ -31,6 +31,7 @@ FILES = (
     results.SPEED,
     "profile.json",
     "costs.json",
+    "fp8.json",
     "training.json",
     results.PROOFS,
 )

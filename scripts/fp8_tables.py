@@ -19,6 +19,7 @@ MODELS: dict[str, Callable[..., tuple[Tensor, Tensor]]] = {
     "`mx_attention`": fp8.mx_attention,
     "with `quantize_q`": partial(fp8.mx_attention, quantize_q=True),
 }
+INPUTS = {"Gaussian": 0, "with outliers": 0.001}
 
 
 def gaussian(queries: int, keys: int, heads_kv: int, outliers: float = 0) -> list[Tensor]:
@@ -41,13 +42,20 @@ def on_e4m3_cache(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, list[Tensor]
     return exact, outs
 
 
+def in_e4m3(q: Tensor, k: Tensor, v: Tensor) -> tuple[list[Tensor], dict[str, Any]]:
+    """All three quantized, and their descales as options."""
+    quantized = fp8.quantize_q(q, k.shape[-2]), fp8.quantize_kv(k), fp8.quantize_kv(v)
+    descales = {f"{n}_descale": each.descale for n, each in zip("qkv", quantized, strict=True)}
+    return [each.values for each in quantized], descales
+
+
 def cosine(a: Tensor, b: Tensor) -> float:
     return float(torch.cosine_similarity(a.flatten(), b.flatten(), dim=0))
 
 
 def cosines() -> str:
     rows = []
-    for name, outliers in (("Gaussian", 0), ("with outliers", 0.001)):
+    for name, outliers in INPUTS.items():
         q, k, v = gaussian(queries=64, keys=4096, heads_kv=2, outliers=outliers)
         same_cache, outs = on_e4m3_cache(q, k, v)
         unquantized, _ = flash_oracle.attention(q, k, v)
@@ -72,11 +80,7 @@ def all_e4m3() -> str:
     rows = []
     for spread, keys in itertools.product((1, 0.003), (512, 8192, 131072)):
         q, k, v = gaussian(queries=8, keys=keys, heads_kv=1)
-        quantized = fp8.quantize_q(q * spread, 1), fp8.quantize_kv(k), fp8.quantize_kv(v + 1)
-        q, k, v = (each.values for each in quantized)
-        options: dict[str, Any] = {
-            f"{name}_descale": each.descale for name, each in zip("qkv", quantized, strict=True)
-        }
+        (q, k, v), options = in_e4m3(q * spread, k, v + 1)
         exact, _ = flash_oracle.attention(q, k, v, **options)
         outs = (
             model(q, k, v, **options)[0]

@@ -5,6 +5,7 @@ import csv
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,8 +13,16 @@ import torch
 from flash_ladder import ladder
 from flash_ladder.tools import bench, grid, machine, results
 from flash_ladder.tools.timing import Contender
+from flash_ladder.tools.workload import Inputs, Workload
 
 CASE = "dense-b4-q4096-k4096-h16x16-d128-full"
+OWN_CASES = {
+    "sm90_fwd_fp8": "e4m3-b1-q16384-k16384-h16x16-d128-full",
+    "sm120_fwd": "decode-b1-q1-k131072-h32x8-d128-full",
+    "sm120_fwd_fp8": "decode_e4m3-b1-q1-k131072-h32x8-d128-full",
+    "sm120_fwd_mxfp8": "decode_e4m3-b1-q1-k131072-h32x8-d128-full",
+}
+"""These stages are for other work. Their parents are profiled on it too, in a form they take."""
 
 _STALL = "smsp__average_warps_issue_stalled_{}_per_issue_active.ratio"
 METRICS = {
@@ -23,13 +32,32 @@ METRICS = {
     "stall_shared_memory": _STALL.format("short_scoreboard"),
     "stall_barrier": _STALL.format("barrier"),
     "tensor_core_percent": "sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_elapsed",
+    "memory_percent": "dram__throughput.avg.pct_of_peak_sustained_elapsed",
 }
+
+
+def runs_of(stages: list[ladder.Stage]) -> list[tuple[ladder.Stage, str, ladder.Stage]]:
+    """Whose record it goes in, under which key, and whose kernel runs."""
+    own = [(stage, "counters", stage) for stage in stages]
+    apart = (stage for stage in stages if stage.name in OWN_CASES)
+    return own + [(stage, "parent", ladder.STAGES[str(stage.parent)]) for stage in apart]
+
+
+def case_of(stage: ladder.Stage) -> Workload:
+    return grid.named(OWN_CASES.get(stage.name, CASE))
+
+
+def inputs_for(stage: ladder.Stage, case: Workload) -> Inputs:
+    if "page_table" not in stage.accepts.options:
+        case = replace(case, page_size=None)
+    inputs = case.inputs("cuda")
+    return inputs if case.accepted_by(stage) else case.widened(inputs)[1]
 
 
 def launch_each(stages: list[ladder.Stage]) -> None:
     """The child process. Only the run between `start` and `stop` is profiled."""
-    inputs = next(case for case in grid.GRID if case.name == CASE).inputs("cuda")
-    for stage in stages:
+    for owner, _, stage in runs_of(stages):
+        inputs = inputs_for(stage, case_of(owner))
         contender = Contender.of(
             bench.attend_with(stage, inputs.options), inputs, stage.is_backward
         )
@@ -48,15 +76,12 @@ def profile(stages: list[ladder.Stage]) -> dict[ladder.Stage, results.Record]:
     done = subprocess.run(command, capture_output=True, text=True)
     table = [line for line in done.stdout.splitlines() if line.startswith('"')]
     rows = [row for row in csv.DictReader(table) if row["ID"]]
-    if done.returncode or len(rows) != len(stages):
-        sys.exit(f"ncu did not give one row for each stage:\n{done.stdout[-2000:]}{done.stderr}")
-    return {
-        stage: {
-            "case": CASE,
-            "counters": {name: float(row[m].replace(",", "")) for name, m in METRICS.items()},
-        }
-        for stage, row in zip(stages, rows, strict=True)
-    }
+    if done.returncode or len(rows) != len(runs_of(stages)):
+        sys.exit(f"ncu did not give one row for each kernel:\n{done.stdout[-2000:]}{done.stderr}")
+    records: dict[ladder.Stage, results.Record] = {s: {"case": case_of(s).name} for s in stages}
+    for (owner, key, _), row in zip(runs_of(stages), rows, strict=True):
+        records[owner][key] = {name: float(row[m].replace(",", "")) for name, m in METRICS.items()}
+    return records
 
 
 def main() -> None:
