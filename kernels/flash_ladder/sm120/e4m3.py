@@ -15,14 +15,20 @@ from flash_ladder.common.fragments import columns_from
 _BIAS = 127  # of an exponent, in bf16 as in fp32
 
 
+def ones() -> cute.Tensor:
+    """A factor for each of a thread's two rows."""
+    scales = cute.make_rmem_tensor(2, Float32)
+    scales.fill(1.0)
+    return scales
+
+
 def in_fp16(Q: cute.Tensor) -> tuple[cute.Tensor, cute.Tensor]:
     """Q with each row's largest element brought to 2 ** 14, and the powers of two that undo that.
 
     A bf16 has fewer digits than an fp16, so only what is 2 ** 31 times smaller than that loses any.
     """
-    scales = cute.make_rmem_tensor(2, Float32)
+    scales = ones()
     if Q.element_type is Float16:
-        scales.fill(1.0)
         return Q, scales
     result = cute.make_rmem_tensor(Q.layout, Float16)
     old, new = map(_pairs, (Q, result))

@@ -35,13 +35,12 @@ def load_Q(cfg: Config, problem: Serving, work: Work, run: cutlass.Constexpr[int
     return Q
 
 
-def start_softmax(problem: Serving, work: Work) -> Softmax:
-    """K's descale is the same for every score, so it joins the scale."""
+def start_on_e4m3(problem: Serving, work: Work, row_scales: cute.Tensor) -> Softmax:
+    """The scale and K's descale join `row_scales`, which the caller must apply to each S."""
     scores = problem.forward.scores
-    if scores.cfg.has("e4m3"):
-        descale = problem.k_descale.factor(work.sequence, work.head_kv)
-        scores = replace(scores, scale=scores.scale * descale)
-    return Softmax.start(scores)
+    descale = problem.k_descale.factor(work.sequence, work.head_kv)
+    fragments.scale(row_scales, scores.scale * descale)
+    return Softmax.start(replace(scores, scale=Float32(1.0)))
 
 
 @cute.jit

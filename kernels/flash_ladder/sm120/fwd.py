@@ -23,6 +23,7 @@ from flash_ladder.common import fragments
 from flash_ladder.common.config import Config
 from flash_ladder.common.fragments import columns_from
 from flash_ladder.common.shared_memory import transposed
+from flash_ladder.common.softmax import Softmax
 from flash_ladder.sm80 import mma
 from flash_ladder.sm90.channel import Channel
 from flash_ladder.sm120 import cache, combine, forward
@@ -54,7 +55,7 @@ def kernel(cfg: cutlass.Constexpr[Config], problem: Serving, maps: Maps) -> None
 def consume(cfg: Config, problem: Serving, work: Work, channel: Channel) -> None:
     Q = forward.load_Q(cfg, problem, work, run=2)
     O = fragments.zeros(cfg.width_v)
-    softmax = forward.start_softmax(problem, work)
+    softmax = Softmax.start(problem.forward.scores)
 
     for step in cutlass.range(work.team, work.keys.count, work.teams, unroll=1):
         K, V = cache.wait(channel, step)

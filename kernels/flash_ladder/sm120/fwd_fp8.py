@@ -47,16 +47,16 @@ def kernel(cfg: cutlass.Constexpr[Config], problem: Serving, maps: Maps) -> None
 
 @cute.jit
 def consume(cfg: Config, problem: Serving, work: Work, channel: Channel) -> None:
-    Q, Q_scales = e4m3.in_fp16(forward.load_Q(cfg, problem, work, run=4))
+    Q, row_scales = e4m3.in_fp16(forward.load_Q(cfg, problem, work, run=4))
     O = fragments.zeros(cfg.width_v)
-    softmax = forward.start_softmax(problem, work)
+    softmax = forward.start_on_e4m3(problem, work, row_scales)
 
     for step in cutlass.range(work.team, work.keys.count, work.teams, unroll=1):
         K, V = cache.wait(channel, step)
         S = fragments.zeros(cfg.tile_k)
         for b in cutlass.range_constexpr(len(K)):
             e4m3.add_QK(columns_from(S, BLOCK * b, BLOCK), Q, K[b])
-        fragments.scale_rows(S, Q_scales)
+        fragments.scale_rows(S, row_scales)
 
         softmax.step(S, work.mask, work.row, work.keys.start(step))
         softmax.rescale(O)

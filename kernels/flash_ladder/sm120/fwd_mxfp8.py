@@ -49,11 +49,11 @@ def kernel(cfg: cutlass.Constexpr[Config], problem: Serving, maps: Maps) -> None
 def consume(cfg: Config, problem: Serving, work: Work, channel: Channel) -> None:
     Q = forward.load_Q(cfg, problem, work, run=4)
     if cutlass.const_expr(cfg.has("quantize_q")):
-        Q_blocks = mx.quantize(Q)
+        Q_blocks, row_scales = mx.quantize(Q), e4m3.ones()
     else:
-        Q, Q_scales = e4m3.in_fp16(Q)
+        Q, row_scales = e4m3.in_fp16(Q)
     O = fragments.zeros(cfg.width_v + 8)  # the last 8 columns sum the rows of the quantized P
-    softmax = forward.start_softmax(problem, work)
+    softmax = forward.start_on_e4m3(problem, work, row_scales)
 
     for step in cutlass.range(work.team, work.keys.count, work.teams, unroll=1):
         K, V = cache.wait(channel, step)
@@ -63,7 +63,7 @@ def consume(cfg: Config, problem: Serving, work: Work, channel: Channel) -> None
                 mx.add_QK(cfg, columns_from(S, BLOCK * b, BLOCK), Q_blocks, K[b])
             else:
                 e4m3.add_QK(columns_from(S, BLOCK * b, BLOCK), Q, K[b])
-                fragments.scale_rows(columns_from(S, BLOCK * b, BLOCK), Q_scales)
+        fragments.scale_rows(S, row_scales)
 
         softmax.step(S, work.mask, work.row, work.keys.start(step))
         softmax.rescale(O)
