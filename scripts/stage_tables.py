@@ -1,6 +1,7 @@
 """Write the docs' tables about the stages, from the registry and from walkthroughs/results/."""
 
 from pathlib import Path
+from statistics import geometric_mean
 
 from flash_ladder import cards, ladder
 from flash_ladder.ladder import Stage
@@ -15,6 +16,8 @@ RESULTS = ROOT / "walkthroughs/results"
 _MANUAL = ("api", "benchmarks", "blackwell", "proofs")
 PAGES = [ROOT / "README.md", *(ROOT / f"walkthroughs/manual/{n}.md" for n in _MANUAL)]
 STALE = " (stale)"
+_BLACKWELL = ("sm100", "sm120")
+_TRAINING = ("dense", "gqa", "window", "varlen")
 
 
 def recorded(file: str) -> dict[Stage, Record]:
@@ -58,7 +61,17 @@ def evidence(stage: Stage, record: Record | None) -> str:
         name + (" clean" if found["clean"] else " **fails**")
         for name, found in record["sanitized"].items()
     ]
-    return f"{', '.join([verdict, *tools])}; {card(record)}, {how}{staleness(stage, record)}{rest}"
+    ran = f"{', '.join([verdict, *tools])}; {card(record)}, {how}{staleness(stage, record)}{rest}"
+    return ran + f"; compiled for {stage.arch}{proved(stage)}" * (stage.family in _BLACKWELL)
+
+
+def headline(stage: Stage, record: Record) -> tuple[str, Summary] | None:
+    """A stage's mean with its unit, over the cases that it was written for."""
+    groups = grid.groups_for(stage)
+    if (summary := Summary.of(stage, record["tflops"], groups)) is None:
+        return None
+    unit = next(grid.unit_of(name) for name in record["tflops"] if grid.group_of(name) in groups)
+    return f"{summary.tflops * unit:,.0f} {'GB/s' if stage.serves else 'TFLOP/s'}", summary
 
 
 def stages() -> str:
@@ -66,12 +79,13 @@ def stages() -> str:
     rows = []
     for stage in ladder.STAGES.values():
         figures = ["", "", ""]
-        if (record := speed.get(stage)) and (summary := Summary.of(stage, record["tflops"])):
-            tflops = f"{summary.tflops:.0f} on {card(record)}{staleness(stage, record)}"
-            figures = [tflops, ratio(summary.to_parent), ratio(summary.to_best_peer)]
+        if (record := speed.get(stage)) and (found := headline(stage, record)):
+            mean, summary = found
+            where = f"{mean} on {card(record)}{staleness(stage, record)}"
+            figures = [where, ratio(summary.to_parent), ratio(summary.to_best_peer)]
         link = f"[{label(stage)}](kernels/{stage.module.replace('.', '/')}.py)"
         rows.append([link, stage.idea, *figures, evidence(stage, parity.get(stage))])
-    return table(["Stage", "The idea it adds", "TFLOP/s", "To parent", "To best peer", "Run"], rows)
+    return table(["Stage", "The idea it adds", "Speed", "To parent", "To best peer", "Run"], rows)
 
 
 def features() -> str:
@@ -92,40 +106,89 @@ def features() -> str:
 def means() -> str:
     rows = []
     for stage, record in recorded(results.SPEED).items():
-        if (stage.top or stage.is_split) and (s := Summary.of(stage, record["tflops"])):
+        if (stage.top or stage.is_split) and (found := headline(stage, record)):
+            mean, s = found
             ratios = map(ratio, (s.to_best_peer, s.worst_to_best_peer, s.to_fa2))
-            rows.append([label(stage, record), f"{s.tflops:.0f}", *ratios])
-    return table(["Stage", "TFLOP/s", "To best peer", "Worst case", "To FlashAttention-2"], rows)
+            rows.append([label(stage, record), mean, *ratios])
+    return table(["Stage", "Mean", "To best peer", "Worst case", "To FlashAttention-2"], rows)
 
 
-def by_case(*names: str) -> str:
-    """The first stage sets the peers' figures and the ratio."""
-    speed = results.read(RESULTS / results.SPEED)
-    everyone = {n for name in names for rates in speed[name]["tflops"].values() for n in rates}
-    timed = {name: title for name, title in peers.ALL_NAMES.items() if name in everyone}
+def overall() -> str:
+    """Hopper's forward and backward together, in the recorded run and in its repetition."""
     rows = []
-    for case in grid.GRID:
-        ours = [speed[name]["tflops"].get(case.name, {}) for name in names]
-        if rates := next(filter(None, ours), None):
-            figures = [
-                *(r.get(n) for r, n in zip(ours, names, strict=True)),
-                *map(rates.get, timed),
-            ]
-            figures = [f and f * grid.unit_of(case.name) for f in figures]
-            peer = best_peer(rates)
-            to_peer = ratio(rates[names[0]] / rates[peer]) if peer and names[0] in rates else ""
-            rows.append([f"`{case.name}`", *(f"{f:.0f}" if f else "" for f in figures), to_peer])
+    for run, file in (("first", results.SPEED), ("second", f"again/{results.SPEED}")):
+        records = recorded(file)
+        ratios = [
+            rates[stage.name] / rates[best_peer(rates)]
+            for stage in map(ladder.find, ("sm90_fwd", "sm90_bwd"))
+            for name, rates in records[stage]["tflops"].items()
+            if grid.group_of(name) in _TRAINING
+        ]
+        figures = geometric_mean(ratios), min(ratios), max(ratios)
+        rows.append([run, len(ratios), *(f"{figure:.3f}x" for figure in figures)])
+    return table(["Run", "Cases", "To best peer", "Worst case", "Best case"], rows)
+
+
+def by_case(groups: tuple[str, ...], *names: str) -> str:
+    """The first stage sets the peers' figures and the ratio, and may set its parent's."""
+    speed = results.read(RESULTS / results.SPEED)
+    first = {c: r for c, r in speed[names[0]]["tflops"].items() if grid.group_of(c) in groups}
+    timed = {
+        n: title for n, title in peers.ALL_NAMES.items() if any(n in r for r in first.values())
+    }
+    rows = []
+    for case, rates in first.items():
+        figures = [rates.get(n) or speed[n]["tflops"].get(case, {}).get(n) for n in names]
+        figures += map(rates.get, timed)
+        cells = (f"{f * grid.unit_of(case):.0f}" if f else "" for f in figures)
+        peer = best_peer(rates)
+        rows.append([f"`{case}`", *cells, ratio(rates[names[0]] / rates[peer]) if peer else ""])
     return table(
         ["Case", *(f"`{n}`" for n in names), *timed.values(), f"`{names[0]}` to best"], rows
     )
 
 
 def forward() -> str:
-    return by_case("sm90_fwd", "sm80_fwd")
+    return by_case(_TRAINING, "sm90_fwd", "sm80_fwd")
 
 
 def backward() -> str:
-    return by_case("sm90_bwd", "sm90_bwd_split", "sm80_bwd", "sm80_bwd_split")
+    return by_case(_TRAINING, "sm90_bwd", "sm90_bwd_split", "sm80_bwd", "sm80_bwd_split")
+
+
+def mods() -> str:
+    return "\n\n".join(by_case(("alibi", "documents"), f"sm90_{way}") for way in ("fwd", "bwd"))
+
+
+def decode() -> str:
+    in_16_bits = by_case(("decode",), "sm120_fwd", "sm90_fwd")
+    return in_16_bits + "\n\n" + by_case(("decode_e4m3",), "sm120_fwd_fp8", "sm120_fwd")
+
+
+def e4m3() -> str:
+    return by_case(("e4m3",), "sm90_fwd_fp8", "sm90_fwd")
+
+
+def kernel_cosines() -> str:
+    columns = {
+        label(stage, record) + key.removeprefix("cosines").replace("_with_", " with "): record[key]
+        for stage, record in recorded("fp8.json").items()
+        for key in record
+        if key.startswith("cosines")
+    }
+    rows = (
+        [*row.split("; "), *(f"{column[row]:.6f}" for column in columns.values())]
+        for row in next(iter(columns.values()))
+    )
+    return table(["Inputs", "Against the oracle on", *columns], rows)
+
+
+def kernel_lengths() -> str:
+    record = recorded("fp8.json")[stage := ladder.find("sm90_fwd_fp8")]
+    errors = record["errors_by_length"]
+    lengths = (f"{int(keys):,} keys" for keys in next(iter(errors.values())))
+    rows = ([spread, *(f"{e:.2%}" for e in row.values())] for spread, row in errors.items())
+    return table([f"Spread of the scores, for {label(stage, record)}", *lengths], rows)
 
 
 def machines() -> str:
@@ -148,6 +211,7 @@ def counters() -> str:
             f"{c['tensor_core_percent']:.0f}%",
         ]
         for stage, record in recorded("profile.json").items()
+        if grid.is_headline(record["case"])
         for c in [record["counters"]]
     ]
     stalls = ["Stalled on shared memory", "on global memory", "on barriers"]
@@ -207,8 +271,14 @@ MAKERS = (
     stages,
     features,
     means,
+    overall,
     forward,
     backward,
+    mods,
+    decode,
+    e4m3,
+    kernel_cosines,
+    kernel_lengths,
     machines,
     counters,
     costs,

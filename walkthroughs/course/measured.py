@@ -9,9 +9,9 @@ from typing import Any
 from course.text import Text, table
 from flash_ladder import ladder
 from flash_ladder.tools import machine, results
-from flash_ladder.tools.bench import Summary, ratio
+from flash_ladder.tools.bench import ratio
 from flash_ladder.tools.results import Record
-from stage_tables import RESULTS, card, evidence, staleness
+from stage_tables import RESULTS, card, evidence, headline, staleness
 
 COUNTERS = {
     "tensor_core_percent": "Tensor cores busy, %",
@@ -50,6 +50,18 @@ def profile(*stages: str) -> Text:
     return replace(table(["Counter", *header], rows, caption), quoted=True)
 
 
+def beside_parent(stage: str, parent_only: bool = False) -> Text:
+    """How busy the card is, for a stage that is profiled on a case of its own."""
+    record, found = recorded("profile.json", stage), ladder.find(stage)
+    columns = {f"`{found.parent}`": record["parent"]}
+    if not parent_only:
+        columns[f"`{stage}`{staleness(found, record)}"] = record["counters"]
+    busy = {"tensor_core_percent": "Tensor cores busy, %", "memory_percent": "Memory busy, %"}
+    rows = ([label, *(f"{c[name]:.0f}" for c in columns.values())] for name, label in busy.items())
+    caption = f"*Recorded on an {card(record)}, on `{record['case']}`.*"
+    return replace(table(["Counter", *columns], rows, caption), quoted=True)
+
+
 def _count(value: float) -> str:
     return f"{value / 1e6:,.1f} million" if value > 1000 else f"{value:.2f}".removesuffix(".00")
 
@@ -76,17 +88,18 @@ def measure(stage: str, without_gpu: bool = True) -> Text:
             _as_found(found),
             *(["Here: the static verifier", "", "", "", v] for v in verdicts),
         ]
-    return table([f"`{stage}`", "TFLOP/s", "To parent", "To best peer", "Accuracy"], rows)
+    return table([f"`{stage}`", "Speed", "To parent", "To best peer", "Accuracy"], rows)
 
 
 def _as_recorded(stage: ladder.Stage) -> list[str]:
     speed, parity = (
         results.read(RESULTS / f).get(stage.name) for f in (results.SPEED, results.PARITY)
     )
-    if speed is None or (mean := Summary.of(stage, speed["tflops"])) is None:
+    if speed is None or (found := headline(stage, speed)) is None:
         return ["**Recorded:** no speed", "", "", "", evidence(stage, parity)]
+    rate, mean = found
     where = f"**Recorded** on an {card(speed)}: mean of {mean.cases} cases{staleness(stage, speed)}"
-    figures = f"{mean.tflops:.0f}", ratio(mean.to_parent), ratio(mean.to_best_peer)
+    figures = rate, ratio(mean.to_parent), ratio(mean.to_best_peer)
     return [where, *figures, evidence(stage, parity)]
 
 
@@ -102,5 +115,5 @@ def _as_found(found: dict[str, Any]) -> list[str]:
         where = f"**Run now** over a slow stand-in, on an {found['machine']['card']}"
     if (speed := found.get("speed")) is None:  # neither a stand-in nor a wrong answer gets one
         return [where, "", "", "", accuracy]
-    rate = f"{speed['tflops'][found['stage']]:.0f}"
+    rate = f"{speed['tflops'][found['stage']]:.0f} TFLOP/s"
     return [where, rate, ratio(speed["to_parent"]), ratio(speed["to_best_peer"]), accuracy]

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from flash_ladder import ladder
 from flash_ladder.tools import modded
 from flash_ladder.tools.workload import Workload
 
@@ -103,6 +104,13 @@ def named(name: str) -> Workload:
 
 def group_of(name: str) -> str:
     return name.partition("-")[0]
+
+
+def groups_for(stage: ladder.Stage) -> tuple[str, ...]:
+    """Those that a stage was written for."""
+    if stage.serves:
+        return ("decode_e4m3",) if stage.accepts.e4m3_cache else ("decode",)
+    return ("e4m3",) if stage.accepts.e4m3_cache else HEADLINE_GROUPS
 
 
 def is_headline(name: str) -> bool:

@@ -17,8 +17,9 @@ PEAK_FLOPS, PEAK_BYTES = 989e12, 4.8e12
 
 
 def ladder() -> Picture:
-    """Every stage that has been timed, on the cases that all of them take."""
-    records = recorded(results.SPEED)
+    """Every stage for training that has been timed, on the cases that all of them take."""
+    timed = recorded(results.SPEED).items()
+    records = {s: record for s, record in timed if grid.groups_for(s) == grid.HEADLINE_GROUPS}
     shared = set.intersection(*(set(record["tflops"]) for record in records.values()))
     cases = sorted(filter(grid.is_headline, shared))
     figure, axes = panels(3.5, columns=2, sharex=True)
