@@ -1,4 +1,4 @@
-"""What the serving stages share: Q's way into registers, and O's way out.
+"""What the serving stages share: the launch, Q's way into registers, and O's way out.
 
 The rows of a tile come from several heads, which TMA cannot describe. So each thread moves its own
 part of two rows, in *runs* of neighbouring columns: 2 as the MMA deals them, or 4 beside e4m3.
@@ -6,17 +6,35 @@ part of two rows, in *runs* of neighbouring columns: 2 as the MMA deals them, or
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import cutlass
+from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, cute
 
+from flash_ladder import cards
 from flash_ladder.common import fragments, moves
 from flash_ladder.common.config import Config
 from flash_ladder.common.softmax import Softmax
+from flash_ladder.sm120 import combine
+from flash_ladder.sm120.cache import Maps
 from flash_ladder.sm120.problem import Serving
 from flash_ladder.sm120.work import CONSUMERS, Work
 
 THREADS = 32 * (CONSUMERS + 1)
+
+
+def launch(kernel: Any, cfg: Config, problem: Serving, stream: CUstream) -> None:
+    """Where shared memory has room for two CTAs, the registers must be made to suffice too."""
+    has_room = cards.shared_limit(cfg.spec.arch) >= 2 * 99 * 1024
+    kernel(cfg, problem, Maps.of(problem, cfg)).launch(
+        grid=Work.ctas(cfg, problem),
+        block=THREADS,
+        min_blocks_per_mp=2 if has_room and max(cfg.width, cfg.width_v) <= 128 else 1,
+        preferred_smem_carveout=100,
+        stream=stream,
+    )
+    combine.launch(problem, stream)
 
 
 @cute.jit

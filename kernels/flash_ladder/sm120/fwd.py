@@ -26,7 +26,7 @@ from flash_ladder.common.shared_memory import transposed
 from flash_ladder.common.softmax import Softmax
 from flash_ladder.sm80 import mma
 from flash_ladder.sm90.channel import Channel
-from flash_ladder.sm120 import cache, combine, forward
+from flash_ladder.sm120 import cache, forward
 from flash_ladder.sm120.cache import BLOCK, Maps
 from flash_ladder.sm120.problem import Serving
 from flash_ladder.sm120.work import CONSUMERS, Work
@@ -34,10 +34,7 @@ from flash_ladder.sm120.work import CONSUMERS, Work
 
 @cute.jit
 def launch(cfg: Config, problem: Serving, stream: CUstream) -> None:
-    kernel(cfg, problem, Maps.of(problem, cfg)).launch(
-        grid=Work.ctas(cfg, problem), block=forward.THREADS, min_blocks_per_mp=1, stream=stream
-    )
-    combine.launch(problem, stream)
+    forward.launch(kernel, cfg, problem, stream)
 
 
 @cute.kernel

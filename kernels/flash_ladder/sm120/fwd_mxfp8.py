@@ -20,7 +20,7 @@ from flash_ladder.common.config import Config
 from flash_ladder.common.fragments import columns_from
 from flash_ladder.common.softmax import Softmax
 from flash_ladder.sm90.channel import Channel
-from flash_ladder.sm120 import cache, combine, e4m3, forward, mx
+from flash_ladder.sm120 import cache, e4m3, forward, mx
 from flash_ladder.sm120.cache import BLOCK, Maps
 from flash_ladder.sm120.problem import Serving
 from flash_ladder.sm120.work import CONSUMERS, Work
@@ -28,10 +28,7 @@ from flash_ladder.sm120.work import CONSUMERS, Work
 
 @cute.jit
 def launch(cfg: Config, problem: Serving, stream: CUstream) -> None:
-    kernel(cfg, problem, Maps.of(problem, cfg)).launch(
-        grid=Work.ctas(cfg, problem), block=forward.THREADS, min_blocks_per_mp=1, stream=stream
-    )
-    combine.launch(problem, stream)
+    forward.launch(kernel, cfg, problem, stream)
 
 
 @cute.kernel

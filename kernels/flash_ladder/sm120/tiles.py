@@ -20,8 +20,10 @@ def e4m3(spec: Spec) -> Config:
 
 
 def widened(spec: Spec) -> Config:
-    """At dim 256, Q and O leave registers for widening only one block at a time."""
-    return replace(e4m3(spec), tile_k=16) if spec.head_dim == 256 else e4m3(spec)
+    """Widening takes registers, so tiles are short: at dim 256, one block."""
+    if spec.head_dim == 256:
+        return replace(e4m3(spec), tile_k=16)
+    return replace(e4m3(spec), tile_k=32, slots=8)
 
 
 def _fitted(cfg: Config, key_bytes: int) -> Config:
