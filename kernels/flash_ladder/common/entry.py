@@ -84,11 +84,11 @@ def forward_problem(cfg: Config, *arguments: Any) -> Forward:
     if cfg.spec.dtype == E4M3:
         Q, K, V = (cute.recast_tensor(each, cfg.dtype) for each in (Q, K, V))
     call, extras = _unpacked(given)
-    descales = tuple(islice(extras, 3)) if cfg.spec.dtype == E4M3 else None
+    e4m3 = (tuple(islice(extras, 3)), next(extras)) if cfg.spec.dtype == E4M3 else ()
     page_table = next(extras) if cfg.has("paged") else None
     sink = _at(call.sink, cute.make_layout(Q.shape[2])) if cfg.has("sink") else None
     seen = _shape_and_scores(cfg, call, extras, Q, K)
-    return Forward(*seen, Q, K, V, O, reverse(lse), sink, call.counter, page_table, descales)
+    return Forward(*seen, Q, K, V, O, reverse(lse), sink, call.counter, page_table, *e4m3)
 
 
 def backward(launch: Launch, cfg: Config) -> Entry:

@@ -48,6 +48,8 @@ class Forward:
     """`(batch, pages)`. With one, K and V have a page where they would have a batch entry."""
     descales: tuple[cute.Tensor, ...] | None = None
     """Those of an e4m3 Q, K and V: `(batch, heads_kv)`."""
+    room_for_V: cute.Tensor | None = None
+    """Scratch beside them: `(heads_kv, tiles, bytes)`."""
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from flash_ladder.runtime.tensors import address
 from flash_oracle.precision import Precision
 
 _BLOCK = 16  # the backward's scratch pads each sequence to this many rows
+_E4M3_TILE = 128
 _TMEM = (128, 512)
 _IN_EVERY_CALL = 5  # the first of the tables. Only some kernels take the rest.
 _NO_ADDRESSES = (0,) * _IN_EVERY_CALL
@@ -57,6 +58,7 @@ class Call:
         tables, extras = self.tables, list[Tensor]()
         if spec.dtype == E4M3:
             extras += map(self.descale, (tables.q_descale, tables.k_descale, tables.v_descale))
+            extras.append(self._room_for_V(spec))
         if "paged" in spec.traits and tables.page_table is not None:
             extras.append(tensors.table(tables.page_table))
         if tables.captured:
@@ -65,6 +67,12 @@ class Call:
             lists = (tensors.table(t, torch.int32) for t in tables.captured[read:])
             extras += (t.expand(*each, *t.shape[2:]) for t in lists)
         return (self.numbers, tuple(extras)) if extras else self.numbers
+
+    def _room_for_V(self, spec: Spec) -> Tensor:
+        """For `sm90.arrange`: whole tiles, and a spare one for each sequence."""
+        entries, rows, heads, _ = self.k.shape
+        tiles = entries * rows // _E4M3_TILE + self.plan.batch
+        return self.k.new_empty((heads, tiles, spec.head_dim_v * _E4M3_TILE), dtype=torch.uint8)
 
     def descale(self, given: Tensor | None) -> Tensor:
         """A contiguous one for each sequence and KV head."""

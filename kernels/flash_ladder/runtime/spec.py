@@ -53,10 +53,10 @@ class Spec:
     @property
     def extras(self) -> list[Table]:
         """The tensors that only some kernels take, in the order in which they are passed."""
-        descales = [Table("float32", 2)] * 3 * (self.dtype == E4M3)
+        e4m3 = [*[Table("float32", 2)] * 3, Table("uint8", 3)] * (self.dtype == E4M3)
         page_table = [Table("int32", 2)] * ("paged" in self.traits)
         lists = [Table("int32", 3), Table("int32", 4)] * 4 * bool(self.program.blocks)
-        return descales + page_table + self.program.tables + lists
+        return e4m3 + page_table + self.program.tables + lists
 
 
 def ordered(names: Collection[str]) -> tuple[str, ...]:

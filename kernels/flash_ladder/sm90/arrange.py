@@ -13,48 +13,14 @@ Of every 16 rows, the even dims come first. `bytewise.in_order` undoes that in O
 """
 
 import itertools
-from dataclasses import dataclass
 
 import cutlass
 from cutlass import Int32, cute
 
 from flash_ladder.common import bytewise, fragments, moves, shared_memory
-from flash_ladder.common.config import Config
-from flash_ladder.common.sequences import Corner
 from flash_ladder.common.shared_memory import rows_of
-from flash_ladder.sm90.tma import TensorMap
 
 WARPS = 2
-
-
-@dataclass(frozen=True)
-class Arranged:
-    """The source of a channel that warps fill."""
-
-    cfg: cutlass.Constexpr[Config]
-
-    def allocate(self, tiles: int) -> cute.Tensor:
-        shape = self.cfg.width_v, self.cfg.tile_k, tiles
-        return shared_memory.allocate(self.cfg.dtype, shared_memory.swizzled(self.cfg.dtype, shape))
-
-    def prefetch(self) -> None:
-        pass
-
-
-@dataclass(frozen=True)
-class ByKey(TensorMap):
-    """For a V that is contiguous along the sequence. Its tiles land as dims by keys."""
-
-    @staticmethod
-    def of(cfg: Config, V: cute.Tensor) -> "ByKey":
-        swapped = cute.make_tensor(V.iterator, cute.select(V.layout, mode=[1, 0, 2, 3]))
-        return ByKey(**vars(TensorMap.for_loads(swapped, (cfg.width_v, cfg.tile_k))))
-
-    def _partition(
-        self, buffer: cute.Tensor, corner: Corner, column: Int32 | int = 0
-    ) -> tuple[cute.Tensor, ...]:
-        key, head, batch = corner
-        return super()._partition(buffer, (column, head, batch), key)
 
 
 def transpose(V: cute.Tensor, target: cute.Tensor, warp: Int32) -> None:

@@ -13,7 +13,7 @@ parity says which completion to wait for.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import cutlass
 from cutlass import Int32, Int64, Uint32, cute
@@ -28,14 +28,6 @@ class Source(Protocol):
     def load(self, corner: Any, buffer: cute.Tensor, barrier: cute.Pointer) -> None: ...
 
 
-class Stream(NamedTuple):
-    sources: Sequence[Any]
-    slots: int
-    consumer_warps: int | None = None
-    """If it has others than the rest."""
-    producer_warps: int = 1
-
-
 @dataclass(frozen=True)
 class Channel:
     sources: tuple[Source, ...]
@@ -46,32 +38,31 @@ class Channel:
     empty: cute.Pointer
 
     @staticmethod
-    def open_all(*described: tuple, consumer_warps: int) -> list["Channel"]:
-        """A channel for each `Stream`, or its first fields. Every thread of the CTA calls this."""
-        streams = [Stream(*each) for each in described]
+    def open_all(*streams: tuple[Sequence[Any], int], consumer_warps: int) -> list["Channel"]:
+        """A channel for each `(sources, slots)`. Every thread of the CTA calls this."""
         # All barriers first, since any between two rings would be padded to a kilobyte.
         barriers = [
             SmemAllocator().allocate_array(Int64, 2 * slots, byte_alignment=8)
-            for _, slots, *_ in streams
+            for _, slots in streams
         ]
         channels = [
             Channel(tuple(maps), slots, tuple(m.allocate(slots) for m in maps), full, full + slots)
-            for (maps, slots, *_), full in zip(streams, barriers, strict=True)
+            for (maps, slots), full in zip(streams, barriers, strict=True)
         ]
-        for channel, stream in zip(channels, streams, strict=True):
-            channel._initialize(stream.producer_warps, stream.consumer_warps or consumer_warps)
+        for channel in channels:
+            channel._initialize(consumer_warps)
         cute.arch.mbarrier_init_fence()  # shows the new barriers to TMA
         cute.arch.sync_threads()  # and to the other warps
         return channels
 
     @cute.jit
-    def _initialize(self, producer_warps: int, consumer_warps: int) -> None:
+    def _initialize(self, consumer_warps: int) -> None:
         if cute.arch.warp_idx() == 0:
             for source in self.sources:
                 source.prefetch()
             with cute.arch.elect_one():
                 for slot in cutlass.range_constexpr(self.slots):
-                    cute.arch.mbarrier_init(self.full + slot, producer_warps)
+                    cute.arch.mbarrier_init(self.full + slot, 1)
                     cute.arch.mbarrier_init(self.empty + slot, consumer_warps)
 
     # The producer's side. One whole warp calls these.
@@ -95,7 +86,7 @@ class Channel:
 
     @cute.jit
     def wake(self, n: Int32 | int) -> None:
-        """Wake the consumers without TMA: we wrote the tile ourselves, or there is none left."""
+        """Wake the consumers with no tile, since there is none left."""
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive(self.full + self.slot(n))
 

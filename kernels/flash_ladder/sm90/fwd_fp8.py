@@ -2,21 +2,20 @@
 
 With 8-bit operands the tensor cores do twice the work in the same time. That has three costs:
 
-- WGMMA takes an 8-bit V only with its keys contiguous. Two of the producer warpgroup's spare warps
-  put each tile that way round, from one channel into another (`arrange`).
+- WGMMA takes an 8-bit V only with its keys contiguous. So a small kernel first writes a copy of V
+  that way round (`arranged_v`).
 - P is rounded to four bits. Each tile has its own scale, so small ones survive (`e4m3_softmax`).
 - WGMMA adds these products in about 14 bits, and drops the rest. Over a long sequence O would come
   out too small. So each tile's `P V` starts from zero, and is added to O in fp32.
 
 That sum takes the registers that the next S would need, so a warpgroup cannot overlap its own
-softmax and GEMMs as in `sm90_fwd`. The other warpgroups fill the gaps.
+softmax and GEMMs as in `sm90_fwd`. The other warpgroups fill the gaps, in turns.
 
     barrier            who arrives                who waits          what becomes safe
-    Q full             the producer, then TMA     everyone else      reading the tile and its ticket
-    K full             the producer, then TMA     the consumers      reading the tile
-    raw V full         the producer, then TMA     the arrangers      reading the tile
-    V full             each arranger              the consumers      reading the tile
-    each empty         each warp that waited      whoever fills it   overwriting the slot
+    Q full             the producer, then TMA     the consumers      reading the tile and its ticket
+    K, V full          the producer, then TMA     the consumers      reading the tile
+    Q, K, V empty      each consumer warp         the producer       overwriting the slot
+    turn               the warpgroup before       one warpgroup      issuing P V and the next S
 """
 
 import itertools
@@ -34,14 +33,15 @@ from flash_ladder.common.resident import QueryTile
 from flash_ladder.common.scheduler import LongestFirst
 from flash_ladder.common.shared_memory import recast, rows_of
 from flash_ladder.common.softmax import Softmax
-from flash_ladder.sm90 import arrange, forward, roles, tma, wgmma
-from flash_ladder.sm90.arrange import Arranged, ByKey
-from flash_ladder.sm90.channel import Channel, Source, Stream
+from flash_ladder.sm90 import arrange, arranged_v, forward, roles, tma, wgmma
+from flash_ladder.sm90.channel import Channel, Source
 from flash_ladder.sm90.e4m3_softmax import FollowingSoftmax
 from flash_ladder.sm90.tickets import Tickets
+from flash_ladder.sm90.tma import TensorMap
 
 _LEAST_SCALE = 1e-30  # safely above what fp32 flushes to zero
 _SIGN_BITS = 0x80808080 - 2**32  # of four e4m3 in an int32
+_SIGN_BARRIER = 4  # one for each warpgroup, after those of `Turns`
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,6 @@ class Shared:
 
     Q: Channel
     K: Channel
-    raw_V: Channel
     V: Channel
     tickets: Tickets
 
@@ -58,30 +57,22 @@ class Shared:
     def open(
         cfg: Config, maps: tuple[Source, ...], problem: Forward, order: LongestFirst
     ) -> "Shared":
-        warps = cfg.tile_q // WARP_ROWS
-        Q, K, raw_V, V = Channel.open_all(
-            Stream([maps[0]], cfg.resident_slots, consumer_warps=warps + arrange.WARPS),
-            Stream([maps[1]], cfg.slots),
-            Stream([maps[2]], cfg.slots, consumer_warps=arrange.WARPS),
-            Stream([Arranged(cfg)], cfg.slots, producer_warps=arrange.WARPS),
-            consumer_warps=warps,
-        )
-        return Shared(Q, K, raw_V, V, Tickets.beside(Q, problem.counter, order))
+        slots = cfg.resident_slots, cfg.slots, cfg.slots
+        streams = (([source], count) for source, count in zip(maps, slots, strict=True))
+        Q, K, V = Channel.open_all(*streams, consumer_warps=cfg.tile_q // WARP_ROWS)
+        return Shared(Q, K, V, Tickets.beside(Q, problem.counter, order))
 
 
 @cute.jit
 def launch(cfg: Config, problem: Forward, stream: CUstream) -> None:
+    arranged_v.launch(cfg, problem, stream)
     order = LongestFirst.of(forward.tiling(cfg, problem))
     Q, K = forward.map_of_queries(cfg, problem.Q), forward.map_of_keys(cfg, problem.K, cfg.width)
-    V = map_of_V(cfg, problem.V)
+    V = TensorMap.for_loads(arranged_v.tiles(cfg, problem), (cfg.width_v, cfg.tile_k))
     ctas = cutlass.min(problem.shape.sm_count, order.count)
     kernel(cfg, problem, (Q, K, V), order).launch(
         grid=ctas, block=roles.threads(forward.consumers(cfg)), min_blocks_per_mp=1, stream=stream
     )
-
-
-def map_of_V(cfg: Config, V: cute.Tensor) -> Source:
-    return ByKey.of(cfg, V) if cfg.has("v_by_key") else forward.map_of_keys(cfg, V, cfg.width_v)
 
 
 @cute.kernel
@@ -90,19 +81,17 @@ def kernel(
 ) -> None:
     shared = Shared.open(cfg, maps, problem, order)
     if roles.in_producer_group():
-        roles.become_producer(forward.consumers(cfg), busy=True)
+        roles.become_producer(forward.consumers(cfg), roles.is_busy(cfg))
         if cute.arch.warp_idx() == 0:
-            produce(cfg, shared, order)
-        elif cute.arch.warp_idx() >= 2:
-            arrange_V(cfg, shared, order, cute.arch.warp_idx() - 2)
+            produce(cfg, problem, shared, order)
     else:
-        warp = roles.become_consumer(forward.consumers(cfg), busy=True)
+        warp = roles.become_consumer(forward.consumers(cfg), roles.is_busy(cfg))
         consume(cfg, problem, shared, order, warp)
 
 
 @cute.jit
-def produce(cfg: Config, shared: Shared, order: LongestFirst[QueryTile]) -> None:
-    """`t` counts Q tiles and `n` counts key tiles, in all three roles."""
+def produce(cfg: Config, problem: Forward, shared: Shared, order: LongestFirst[QueryTile]) -> None:
+    """`t` counts Q tiles and `n` counts key tiles, here and in `consume`."""
     tickets = shared.tickets
     t, n = Int32(0), Int32(0)
     ticket = tickets.first()
@@ -113,31 +102,12 @@ def produce(cfg: Config, shared: Shared, order: LongestFirst[QueryTile]) -> None
         shared.Q.fill(t, tile.queries)
         for step in cutlass.range(keys.count, unroll=1):
             shared.K.load(n + step, tile.keys(keys.start(step)))
-            shared.raw_V.load(n + step, tile.keys(keys.start(step)))
+            shared.V.load(n + step, arranged_v.corner(problem, tile, keys.start(step)))
         t, n = t + 1, n + keys.count
         ticket = tickets.draw()
 
-    tickets.post(t, ticket)  # a ticket past the end sends the others home
+    tickets.post(t, ticket)  # a ticket past the end sends the consumers home
     shared.Q.wake(t)
-
-
-@cute.jit
-def arrange_V(cfg: Config, shared: Shared, order: LongestFirst[QueryTile], warp: Int32) -> None:
-    put = arrange.reorder if cutlass.const_expr(cfg.has("v_by_key")) else arrange.transpose
-    t, n = Int32(0), Int32(0)
-    ticket = shared.tickets.read(t)
-    while ticket < order.count:
-        shared.Q.release(t)  # we only wanted the ticket
-        end = n + order.tile(ticket).visits(cfg.tile_k).count
-        while n < end:
-            shared.V.acquire(n)
-            put(shared.raw_V.wait(n), shared.V.tiles(n)[0], warp)
-            tma.publish()
-            shared.V.wake(n)
-            shared.raw_V.release(n)
-            n += 1
-        t += 1
-        ticket = shared.tickets.read(t)
 
 
 @cute.jit
@@ -145,6 +115,7 @@ def consume(
     cfg: Config, problem: Forward, shared: Shared, order: LongestFirst[QueryTile], warp: Int32
 ) -> None:
     K, V, S = shared.K, shared.V, fragments.allocate(cfg.tile_k)
+    turns = roles.Turns.start(warp, forward.consumers(cfg))
     t, n = Int32(0), Int32(0)
     ticket = shared.tickets.read(t)
     while ticket < order.count:
@@ -153,13 +124,19 @@ def consume(
         Q, O = wgmma.my_rows(shared.Q.tiles(t)[0], warp), fragments.zeros(cfg.width_v)
         softmax = start_softmax(problem, tile, shared.Q.tiles(t)[0], warp)
 
+        turns.wait()
         for step in cutlass.range(keys.count, unroll=1):
             wgmma.gemm(S, Q, K.wait(n + step))
+            turns.pass_on()
             wgmma.wait()
             K.release(n + step)
             softmax.step(S, tile.mask, row, keys.start(step))
-            add_PV(O, softmax.shrink, S, V.wait(n + step))
+            P, V_tile = arrange.quantize(S), V.wait(n + step)
+
+            turns.wait()
+            add_PV(O, softmax.shrink, P, V_tile, S)
             V.release(n + step)
+        turns.pass_on()
 
         shared.Q.release(t)
         store(problem, order.tile(ticket), warp, softmax, O)
@@ -176,7 +153,7 @@ def start_softmax(problem: Forward, tile: QueryTile, Q: cute.Tensor, warp: Int32
         for i in cutlass.range(cute.arch.lane_idx(), cute.size(words), 32, unroll=1):
             words[i] ^= _SIGN_BITS
         tma.publish()
-        cute.arch.barrier(barrier_id=1 + (warp >> 2), number_of_threads=wgmma.THREADS)
+        cute.arch.barrier(barrier_id=_SIGN_BARRIER + (warp >> 2), number_of_threads=wgmma.THREADS)
     scale = cute.arch.fmax(cute.math.abs(scale), _LEAST_SCALE)
     return FollowingSoftmax.start(replace(problem.scores, scale=scale))
 
@@ -187,9 +164,11 @@ def descale(problem: Forward, tile: QueryTile, which: int) -> Float32:
     return problem.descales[which][tile.sequence, tile.head_kv]
 
 
-def add_PV(O: cute.Tensor, shrink: cute.Tensor, S: cute.Tensor, V: cute.Tensor) -> None:
+def add_PV(
+    O: cute.Tensor, shrink: cute.Tensor, P: cute.Tensor, V: cute.Tensor, S: cute.Tensor
+) -> None:
     """`O = O * shrink + P V`. Once P is rounded, S's registers are free to take the product."""
-    P, width = arrange.quantize(S), fragments.tile_shape(O)[1]
+    width = fragments.tile_shape(O)[1]
     PV = S if width >= fragments.tile_shape(S)[1] else fragments.allocate(width)
     at_once = fragments.tile_shape(PV)[1]
     for part in range(width // at_once):
