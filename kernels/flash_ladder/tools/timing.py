@@ -46,10 +46,12 @@ def median_ms(runs: Mapping[str, Run]) -> dict[str, float]:
     flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
     spans: dict[str, list[list[torch.cuda.Event]]] = {name: [] for name in runs}
     rng = random.Random(0)
-    for _ in range(ROUNDS):
-        for name in rng.sample(list(runs), len(runs)):
-            runs[name]()
-            spans[name] += [_timed(runs[name], flush) for _ in range(REPEATS)]
+    # Waking autograd's own thread can take a slow host longer than a short backward runs for.
+    with torch.autograd.set_multithreading_enabled(False):
+        for _ in range(ROUNDS):
+            for name in rng.sample(list(runs), len(runs)):
+                runs[name]()
+                spans[name] += [_timed(runs[name], flush) for _ in range(REPEATS)]
     torch.cuda.synchronize()
     return {name: statistics.median(a.elapsed_time(b) for a, b in spans[name]) for name in runs}
 
