@@ -114,16 +114,19 @@ def means() -> str:
 
 
 def overall() -> str:
-    """Hopper's forward and backward together, in the recorded run and in its repetition."""
+    """What `stage=None` picks on Hopper, both ways, in the recorded run and in its repetition."""
     rows = []
     for run, file in (("first", results.SPEED), ("second", f"again/{results.SPEED}")):
-        records = recorded(file)
-        ratios = [
-            rates[stage.name] / rates[best_peer(rates)]
-            for stage in map(ladder.find, ("sm90_fwd", "sm90_bwd"))
-            for name, rates in records[stage]["tflops"].items()
-            if grid.group_of(name) in _TRAINING
-        ]
+        records = results.read(RESULTS / file)
+        forward, backward, direct = (
+            {
+                case: rates[name] / rates[best_peer(rates)]
+                for case, rates in records[name]["tflops"].items()
+                if grid.group_of(case) in _TRAINING
+            }
+            for name in ("sm90_fwd", "sm90_bwd", "sm90_bwd_direct")
+        )
+        ratios = [*forward.values(), *(backward | direct).values()]
         figures = geometric_mean(ratios), min(ratios), max(ratios)
         rows.append([run, len(ratios), *(f"{figure:.3f}x" for figure in figures)])
     return table(["Run", "Cases", "To best peer", "Worst case", "Best case"], rows)
@@ -156,8 +159,13 @@ def backward() -> str:
     return by_case(_TRAINING, "sm90_bwd", "sm90_bwd_split", "sm80_bwd", "sm80_bwd_split")
 
 
+def direct() -> str:
+    return by_case(_TRAINING, "sm90_bwd_direct", "sm90_bwd")
+
+
 def mods() -> str:
-    return "\n\n".join(by_case(("alibi", "documents"), f"sm90_{way}") for way in ("fwd", "bwd"))
+    stages = "sm90_fwd", "sm90_bwd_direct"
+    return "\n\n".join(by_case(("alibi", "documents"), stage) for stage in stages)
 
 
 def decode() -> str:
@@ -274,6 +282,7 @@ MAKERS = (
     overall,
     forward,
     backward,
+    direct,
     mods,
     decode,
     e4m3,

@@ -1,10 +1,10 @@
 """sm90_bwd: warp specialization, and dQ by bulk reduce-add.
 
 A producer warp loads, two consumer warpgroups compute, and a courier warp for each has TMA add its
-part of dQ to global memory. CTAs are persistent, and the consumers take turns, as in `sm90_fwd`.
+part of dQ to global memory. CTAs are persistent, as in `sm90_fwd`.
 
 dQ needs dS from both warpgroups, and waiting for it would hold them in step. So dQ is put off by a
-step, and by then the other's dS has long arrived:
+step, and by then the other's dS has long arrived. They drift apart by themselves, with no turns:
 
     warpgroup 0    | S  dP | P, dS | dQ' dV  dK | send dQ' | S  dP |          ' = the step before
     warpgroup 1            | S  dP | P, dS      | dQ' dV  dK | send dQ' |
@@ -18,7 +18,6 @@ full: there are none for dims above 128, for mods at dim 64, or for keeping a so
     queries full     the producer, then TMA     the consumers    reading Q, dO and statistics
     both empty       each consumer warp         the producer     overwriting the slot
     dS shared        each consumer warp         the consumers    reading all of dS
-    turn             the other warpgroup        one warpgroup    issuing dQ, dV and dK
     dQ full, empty   see `courier`
 """
 
@@ -37,7 +36,7 @@ from flash_ladder.common.shared_memory import transposed
 from flash_ladder.sm90 import backward, clipping, courier, roles, wgmma
 from flash_ladder.sm90.backward import CONSUMERS, Exchange, Maps, Share
 from flash_ladder.sm90.channel import Channel
-from flash_ladder.sm90.courier import Courier
+from flash_ladder.sm90.courier import Carrier, Courier
 from flash_ladder.sm90.tickets import Tickets
 
 
@@ -48,15 +47,19 @@ class Shared:
     keys: Channel
     queries: Channel
     dS: Exchange
-    dQ: Courier
+    dQ: Carrier
     tickets: Tickets
+
+
+def key_tiles(cfg: Config, problem: Backward) -> LongestFirst[KeyTile]:
+    is_sloped = cfg.has("softcap") or "slope" in cfg.spec.program.results
+    assert not is_sloped, "that is for sm90_bwd_split"
+    return LongestFirst.of(Tiling.keys(clipping.clipped(cfg, problem.shape), cfg.tile_k))
 
 
 @cute.jit
 def launch(cfg: Config, problem: Backward, stream: CUstream) -> None:
-    is_sloped = cfg.has("softcap") or "slope" in cfg.spec.program.results
-    assert not is_sloped, "that is for sm90_bwd_split"
-    order = LongestFirst.of(Tiling.keys(clipping.clipped(cfg, problem.shape), cfg.tile_k))
+    order = key_tiles(cfg, problem)
     ctas = cutlass.min(problem.shape.sm_count, order.count)
     kernel(cfg, problem, Maps.of(problem, cfg), order).launch(
         grid=ctas, block=roles.threads(CONSUMERS), min_blocks_per_mp=1, stream=stream
@@ -70,14 +73,15 @@ def kernel(
     dS = Exchange.open(cfg)
     keys, queries = maps.open(cfg)
     tickets = Tickets.beside(keys, problem.counter, order)
-    shared = Shared(keys, queries, dS, Courier.open(backward.WARPS), tickets)
+    couriers = Courier.open(backward.WARPS)
+    shared = Shared(keys, queries, dS, couriers, tickets)
     if roles.in_producer_group():
         roles.become_producer(CONSUMERS, roles.is_busy(cfg))
         if cute.arch.warp_idx() == 0:
             produce(cfg, problem, shared, order)
         elif cute.arch.warp_idx() >= 2:
             group = cute.arch.warp_idx() - 2
-            shared.dQ.serve(group, backward.columns_to_add(cfg, group))
+            couriers.serve(group, backward.columns_to_add(cfg, group))
     else:
         consume(cfg, problem, shared, order, roles.become_consumer(CONSUMERS, roles.is_busy(cfg)))
 
@@ -107,7 +111,6 @@ def produce(cfg: Config, problem: Backward, shared: Shared, order: LongestFirst[
 def consume(
     cfg: Config, problem: Backward, shared: Shared, order: LongestFirst[KeyTile], warp: Int32
 ) -> None:
-    turns = roles.Turns.start(warp, CONSUMERS)
     t, n = Int32(0), Int32(0)
     ticket = shared.tickets.read(t)
     while ticket < order.count:
@@ -115,7 +118,7 @@ def consume(
         steps = tile.visits(cfg.tile_q).count
         K, V = shared.keys.tiles(t)
         dK, dV = fragments.zeros(cfg.width), fragments.zeros(cfg.width_v)
-        sweep = Sweep(cfg, problem, shared, turns, Share.of(cfg, warp), tile, n, K, V, dK, dV)
+        sweep = Sweep(cfg, problem, shared, Share.of(cfg, warp), tile, n, K, V, dK, dV)
 
         sweep.step(Int32(0), is_first=True)
         for step in cutlass.range(1, steps, unroll=1):
@@ -136,7 +139,6 @@ class Sweep:
     cfg: cutlass.Constexpr[Config]
     problem: Backward
     shared: Shared
-    turns: roles.Turns
     mine: Share
     tile: KeyTile
     n: Int32
@@ -151,9 +153,8 @@ class Sweep:
         return self.tile.key + fragments.WARP_ROWS * self.mine.warp
 
     def step(self, step: Int32, is_first: bool) -> None:
-        cfg, shared, turns = self.cfg, self.shared, self.turns
+        cfg, shared = self.cfg, self.shared
         S, dP, dQ = (fragments.allocate(columns) for columns in (cfg.tile_q, cfg.tile_q, 64))
-        row, _ = self.tile.visits(cfg.tile_q).at(step)
         n, warp = self.n + step, self.mine.warp
         scores = gradients.scores_by_key(self.problem, self.tile, step, self.key)
 
@@ -162,18 +163,17 @@ class Sweep:
         wgmma.gemm(dP, wgmma.my_rows(self.V, warp), dO)
         wgmma.wait(pending=1)  # S is ready; dP is still running
         P = gradients.probabilities(scores, S, backward.LSE(statistics, S))
+        row, _ = self.tile.visits(cfg.tile_q).at(step)
         self.tile.transposed_mask.apply(P, self.key, row, hidden=0.0)
         earlier_dS = None if is_first else shared.dS.wait(n - 1)
         wgmma.wait()
         dS = gradients.softmax_backward(scores, P, dP, backward.sum_OdO(statistics, S))
         P_16 = fragments.rounded(P, cfg.dtype)
 
-        turns.wait()
         if not is_first:
             self.mine.gemm(dQ, earlier_dS, self.K)
         wgmma.gemm(self.dV, P_16, transposed(dO), accumulate=True)
         wgmma.gemm(self.dK, dS, transposed(Q), accumulate=True)
-        turns.pass_on()
 
         wgmma.wait(pending=2)  # dQ is ready; dV and dK are still running
         shared.dS.share(n, dS, warp)

@@ -9,6 +9,7 @@ leave their parts of dQ with the addresses that they go to, and move on.
 """
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
@@ -20,8 +21,15 @@ from flash_ladder.sm90 import tma, wgmma
 NOWHERE = 0  # in place of an address: these rows lie past the sequence's end
 _DISMISSED = -1
 
-_FULL, _EMPTY = 3, 5  # named barriers, one of each for each warpgroup; `Turns` has 1 and 2
+_FULL, _EMPTY = 1, 3  # named barriers, one of each for each warpgroup
 _PARTIES = wgmma.THREADS + 32
+
+
+class Carrier(Protocol):
+    """What takes dQ off the consumers' hands."""
+
+    def send(self, dQ: cute.Tensor, warp: Int32, address: Int64) -> None: ...
+    def dismiss(self, warp: Int32) -> None: ...
 
 
 @dataclass(frozen=True)

@@ -37,14 +37,18 @@ def forward(spec: Spec) -> Config:
 
 def e4m3(spec: Spec) -> Config:
     """A warpgroup never overlaps its own GEMMs, so it takes three where registers allow."""
-    tile_q, slots = (192, 3) if spec.head_dim <= 128 else (128, 2)
-    return Config(spec, tile_q, tile_k=128, slots=slots, resident_slots=slots - 1)
+    tile_q, resident_slots = (192, 2) if spec.head_dim <= 128 else (128, 1)
+    return Config(spec, tile_q, tile_k=128, slots=3, resident_slots=resident_slots)
 
 
 def backward(spec: Spec) -> Config:
     """A tile of dQ is 64 by 64 for each of two warpgroups, so dim 64 takes twice the queries."""
     cfg = _padded(spec)
     return replace(cfg, tile_q=128 if cfg.width == 64 else 64)
+
+
+def backward_direct(spec: Spec) -> Config:
+    return replace(backward(spec), slots=3)
 
 
 def backward_split(spec: Spec) -> Config:
