@@ -4,6 +4,7 @@ A result goes stale with any edit to a stage's source, though most edits, such a
 compile to the same bytes for the calls that were measured. This compiles every recorded call from
 the source at a git revision and from today's. Where a result is that revision's and all the bytes
 agree, it gets today's fingerprint. The library that is compared holds the launch code too.
+A proof whose PTX differs is attempted again, since that needs no GPU.
 
     python scripts/carry_results.py REVISION [STAGE ...]
 """
@@ -22,7 +23,7 @@ from pathlib import Path
 from flash_ladder import cards, ladder
 from flash_ladder.runtime import cache, fingerprint
 from flash_ladder.runtime.spec import Spec
-from flash_ladder.tools import cases, grid, results
+from flash_ladder.tools import cases, grid, prove, results
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "walkthroughs/results"
@@ -86,6 +87,15 @@ def obstacle(record: results.Record, then: str, old: Digests, new: Digests) -> s
     return f"{len(differing)} differ, such as {differing[0]}" if differing else None
 
 
+def prove_again(name: str, record: results.Record, old: Digests, new: Digests) -> None:
+    """Bring a stage's proofs up to today's claims, keeping those that are about the same PTX."""
+    changed = [claim for claim in new if old.get(claim) != new[claim]]
+    proofs = {f"{name}: {proof['about']}": proof for proof in record["proofs"]}
+    for claim, proof in zip(changed, prove.attempt_all(changed), strict=True):
+        proofs[claim] = {key: value for key, value in proof.items() if key != "stage"}
+    record["proofs"] = [proofs[claim] for claim in new]
+
+
 def carry(old_source: Path, stages: list[str]) -> bool:
     compared: dict[tuple[str, str | None], tuple[str, Digests, Digests]] = {}
     all_carried = True
@@ -97,7 +107,11 @@ def carry(old_source: Path, stages: list[str]) -> bool:
             key = name, record["machine"].get("arch")
             if key not in compared:
                 compared[key] = *at(old_source, *key), digests(*key)
-            why_not = obstacle(record, *compared[key])
+            then, old, new = compared[key]
+            if file == results.PROOFS and record["fingerprint"] == then:
+                prove_again(name, record, old, new)
+                old = new
+            why_not = obstacle(record, then, old, new)
             print(f"{file}, {name}: {why_not or 'carried'}", flush=True)
             all_carried &= why_not is None
             if why_not is None:

@@ -33,3 +33,18 @@ def test_carrying(tmp_path, monkeypatch, recorded_on, new, is_carried):
     assert results.is_stale("sm90_fwd", after) != is_carried
     assert after["tflops"] == 7
     assert after.get("first_fingerprint", after["fingerprint"]) == recorded_on
+
+
+def test_only_claims_about_other_ptx_are_proved_again(monkeypatch):
+    def attempt_all(claims):
+        return [{"stage": "s", "about": claim[3:], "holds": False} for claim in claims]
+
+    monkeypatch.setattr(carry_results.prove, "attempt_all", attempt_all)
+    record = {"proofs": [{"about": about, "holds": True} for about in ("same", "changed", "gone")]}
+    old = {"s: same": "1", "s: changed": "2", "s: gone": "3"}
+    carry_results.prove_again("s", record, old, {"s: same": "1", "s: changed": "4", "s: new": "5"})
+    assert record["proofs"] == [
+        {"about": "same", "holds": True},
+        {"about": "changed", "holds": False},
+        {"about": "new", "holds": False},
+    ]
