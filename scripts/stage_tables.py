@@ -163,6 +163,11 @@ def direct() -> str:
     return by_case(_TRAINING, "sm90_bwd_direct", "sm90_bwd")
 
 
+def untuned() -> str:
+    groups = "untuned", "untuned_fp16"
+    return "\n\n".join(by_case(groups, s) for s in ("sm90_fwd", "sm90_bwd_direct", "sm90_bwd"))
+
+
 def mods() -> str:
     stages = "sm90_fwd", "sm90_bwd_direct"
     return "\n\n".join(by_case(("alibi", "documents"), stage) for stage in stages)
@@ -283,6 +288,7 @@ MAKERS = (
     forward,
     backward,
     direct,
+    untuned,
     mods,
     decode,
     e4m3,

@@ -50,7 +50,7 @@ def contender(workload: Workload, inputs: Inputs, is_backward: bool) -> Contende
             run, results = _replay(source.folder, calls["backward"], results)
         return Contender(run, tuple(results[name] for name in names))
     on_hopper = torch.cuda.get_device_capability() == (9, 0)
-    plain = workload.mask.bottom_right and workload.dim_v == workload.head_dim in (64, 128, 256)
+    plain = workload.mask.bottom_right and workload.dim_v == workload.head_dim in (64, 96, 128, 256)
     if not (installed_version() and on_hopper and plain):
         return None
     call = (

@@ -1,4 +1,4 @@
-"""The benchmark's cases. Inputs are Gaussian, and bf16 unless the name says e4m3.
+"""The benchmark's cases. Inputs are Gaussian, and bf16 unless the name says otherwise.
 
 The dense ones hold 16,384 tokens of width 2,048, as in the FlashAttention-2 and -3 papers.
 """
@@ -72,12 +72,23 @@ def _variant(group: str, case: Workload, **changes: Any) -> Workload:
     return replace(case, name=f"{group}-{case.name.partition('-')[2]}", **changes)
 
 
+_UNTUNED = (
+    _case("untuned", 5, (3000, 3000), (32, 32), 64, "full"),
+    _case("untuned", 5, (3000, 3000), (16, 16), 128, "causal"),
+    _case("untuned", 1, (12345, 12345), (16, 16), 128, "causal"),
+    _case("untuned", 1, (12345, 12345), (8, 8), 256, "full"),
+    _case("untuned", 4, (4096, 4096), (20, 20), 96, "causal"),
+    _variant("untuned_fp16", _DENSE[128, "causal", 4096], dtype=torch.float16),
+)
+"""No tile shape was chosen by these. They show whether the other figures carry over."""
+
 COMMON = (
     *_DENSE.values(),
     _case("gqa", 2, (8192, 8192), (32, 8), 128, "causal"),
     _case("window", 1, (16384, 16384), (32, 8), 128, "w1023"),
     _packed(_documents(2 * TOKENS)),
     *_DECODE,
+    *_UNTUNED,
 )
 """The cases that FlashAttention-4 is timed on."""
 
