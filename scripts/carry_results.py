@@ -30,6 +30,7 @@ RESULTS = ROOT / "walkthroughs/results"
 FILES = (
     results.PARITY,
     results.SPEED,
+    f"again/{results.SPEED}",
     "profile.json",
     "costs.json",
     "fp8.json",

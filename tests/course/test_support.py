@@ -88,7 +88,7 @@ def test_a_fresh_measurement_is_labelled_and_a_wrong_one_has_no_speed(monkeypatc
     monkeypatch.setattr(measured, "report", lambda stage: report)
     recorded, fresh = measured.measure("sm90_fwd").markdown.splitlines()[2:]
     assert "**Recorded**" in recorded
-    assert "**Measured now** on an NVIDIA H100: one case | 123 | 1.50x |  | passes" in fresh
+    assert "**Measured now** on an NVIDIA H100: one case | 123 TFLOP/s | 1.50x |  | passes" in fresh
 
     del report["speed"]
     report["comparison"] = {"passed": False, "measures": [{"name": "out", "ratio": "inf"}]}

@@ -107,7 +107,7 @@ def _persistent_backward(tiles: int) -> tuple[list[Call], list[list[Call]]]:
     """One pass of its `while` loops, which the reader of schedules cannot unroll."""
     sweep = source.module_of("sm90_bwd").Sweep
     produced = [Call("keys.load", (0,)), *(Call("queries.load", (n,)) for n in range(tiles))]
-    consumed = [Call("Turns.start", ()), Call("keys.wait", (0,))]
+    consumed = [Call("keys.wait", (0,))]
     for n in range(tiles):
         consumed += schedule.calls(sweep.step, n=n, is_first=n == 0)
     consumed += schedule.calls(sweep.last_dQ, self=SimpleNamespace(n=0), step=tiles - 1)
