@@ -30,10 +30,17 @@ from cuda.bindings.driver import CUstream
 from cutlass import Int32, Int64, cute
 from cutlass.cute.runtime import from_dlpack, make_fake_stream, nullptr
 
+from flash_ladder.common.sequences import Corner
 from flash_ladder.runtime import compiler
+from flash_ladder.sm90.clipping import FramedMap
 from flash_ladder.sm90.tma import TensorMap
 
 _APART = 1 << 40  # between the made-up addresses of two buffers
+_SLIDES = 1 << 30  # the extent of a framed map's last two modes. The first steps by 16 bytes.
+_MARGIN = 1 << 20
+"""A frame may start before its tensor, by an offset that wraps round (`sm90.clipping`). The
+verifier's addresses never wrap. So there a framed map starts this many bytes before its buffer,
+and each offset is that much larger."""
 
 _TYPES = {
     torch.bfloat16: cutlass.BFloat16,
@@ -77,6 +84,8 @@ class Baked:
     description: dict[str, Any]
     """The verifier's `input.json`."""
     buffers: dict[str, Buffer]
+    offsets: dict[str, int]
+    """How far into the verifier's object each buffer starts, in bytes."""
 
 
 @dataclass
@@ -91,9 +100,10 @@ def bake(launch: Launch) -> Baked:
     survey = _survey(launch)
     names = list(launch.buffers)
     # Each tensor map's buffer, and how far into that it starts.
-    places = [divmod(address, _APART) for address, *_ in survey.tensors]
-    starts = [(names[number - 1], rest) for number, rest in places]
-    ptx, shared_bytes, forms = _compile(launch, survey)
+    places = [divmod(address + _MARGIN, _APART) for address, *_ in survey.tensors]
+    starts = [(names[number - 1], rest - _MARGIN) for number, rest in places]
+    offsets = dict.fromkeys(names, 0) | {name: _MARGIN for name, start in starts if start < 0}
+    ptx, shared_bytes, forms = _compile(launch, survey, offsets)
 
     sizes = re.findall(r"^\s*\.param .*?(\[\d+\])?,?$", ptx, re.MULTILINE)
     if sizes != [""] * len(names) + ["[128]"] * len(forms):
@@ -115,11 +125,11 @@ def bake(launch: Launch) -> Baked:
     for i, ((name, start), (_, extents, strides), form) in enumerate(maps, len(names)):
         order, size = form.pop("order"), form.pop("element_bytes")
         description["tma_descriptors"].append(
-            {"parameter": i, "object": name, "base_byte_offset": start, **form}
+            {"parameter": i, "object": name, "base_byte_offset": offsets[name] + start, **form}
             | {"global_shape": [extents[mode] for mode in order]}
             | {"coordinate_strides_bytes": [strides[mode] * size for mode in order]}
         )
-    return Baked(ptx, description, launch.buffers)
+    return Baked(ptx, description, launch.buffers, offsets)
 
 
 def _survey(launch: Launch) -> _Survey:
@@ -150,7 +160,21 @@ def _survey(launch: Launch) -> _Survey:
     )
     numbers = iter(notes.tolist())
     tensors = [(next(numbers), list(islice(numbers, r)), list(islice(numbers, r))) for r in ranks]
-    return _Survey(next(numbers), next(numbers), tensors)
+    return _Survey(next(numbers), next(numbers), [_without_wrapping(*each) for each in tensors])
+
+
+def _without_wrapping(
+    address: int, extents: list[int], strides: list[int]
+) -> tuple[int, list[int], list[int]]:
+    if extents[-1] != _SLIDES:
+        return address, extents, strides
+    return address - _MARGIN, [*extents[:-1], 1], strides
+
+
+def _slide_past_margin(self: FramedMap, corner: Any, slide: Any = FramedMap.slide) -> Corner:
+    row, low, high = slide(self, corner)
+    low += _MARGIN // 16
+    return row, low % _SLIDES, (high + low // _SLIDES) % _SLIDES
 
 
 def _write(notes: cute.Tensor, numbers: list[Any]) -> None:
@@ -158,7 +182,9 @@ def _write(notes: cute.Tensor, numbers: list[Any]) -> None:
         notes[i] = Int64(number)
 
 
-def _compile(launch: Launch, survey: _Survey) -> tuple[str, int, list[dict[str, Any]]]:
+def _compile(
+    launch: Launch, survey: _Survey, offsets: dict[str, int]
+) -> tuple[str, int, list[dict[str, Any]]]:
     made: list[TensorMap] = []
     forms: list[dict[str, Any]] = []
     axes: list[Any] = []
@@ -171,7 +197,8 @@ def _compile(launch: Launch, survey: _Survey) -> tuple[str, int, list[dict[str, 
         return made[-1]
 
     def tensors(pointers: tuple[cute.Pointer, ...]) -> dict[str, cute.Tensor]:
-        return _tensors(launch, [pointer.toint() for pointer in pointers])
+        starts = zip(pointers, offsets.values(), strict=True)
+        return _tensors(launch, [pointer.toint() + offset for pointer, offset in starts])
 
     def inline(pointers: tuple[cute.Pointer, ...], atoms: tuple[cute.CopyAtom, ...]) -> None:
         for pointer in pointers:  # an unused parameter would be dropped, and shift the others
@@ -239,6 +266,7 @@ def _swapped(
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(TensorMap, "_make", make_map))
+        stack.enter_context(mock.patch.object(FramedMap, "slide", _slide_past_margin))
         stack.enter_context(mock.patch.object(launch.module, "kernel", kernel(on_launch)))
         for module in launch.others:
             stack.enter_context(mock.patch.object(module, "kernel", kernel(lambda *_: None)))

@@ -72,17 +72,20 @@ def _binding(baked: Baked, formula: Formula) -> dict[str, Any]:
     def identity(name: str) -> str:
         return f"6:global{len(name)}:{name}"
 
-    def layout(name: str, sides: tuple[str, ...], **keys: str) -> dict[str, Any]:
+    def layout(name: str, offsets: dict[str, int], **keys: str) -> dict[str, Any]:
         buffer = baked.buffers[name]
         size = buffer.dtype.itemsize
         found: dict[str, Any] = {"element_bytes": size, "shape": buffer.shape}
-        for side in sides:
-            found[f"{side}_offset"] = 0
+        for side, offset in offsets.items():
+            found[f"{side}_offset"] = offset
             found[f"{side}_strides_bytes"] = [size * stride for stride in buffer.strides]
         return found | keys
 
-    def given() -> dict[str, Any]:
-        layouts = {identity(name): layout(name, ("source", "target")) for name in inputs}
+    def side(offsets: dict[str, int]) -> dict[str, Any]:
+        layouts = {
+            identity(name): layout(name, {"source": offsets.get(name, 0), "target": 0})
+            for name in inputs
+        }
         allocations = {identity(name): name for name in inputs}
         return {"allocations": allocations, "parameters": {}, "layouts": layouts}
 
@@ -95,7 +98,7 @@ def _binding(baked: Baked, formula: Formula) -> dict[str, Any]:
     outputs = [
         layout(
             name,
-            ("left", "right"),
+            {"left": 0, "right": baked.offsets[name]},
             kind="dense_tensor",
             left_allocation=identity(name),
             right_allocation=identity(name),
@@ -104,8 +107,8 @@ def _binding(baked: Baked, formula: Formula) -> dict[str, Any]:
     ]
     return {
         "schema": "spverify.equivalence-mapping.v1",
-        "left_inputs": given(),
-        "right_inputs": given(),
+        "left_inputs": side({}),
+        "right_inputs": side(baked.offsets),
         "outputs": {"kind": "dense_tensors", "tensors": outputs},
         "output_value_semantics": "ideal_real",
         "reference": {"arguments": list(map(argument, parameters))},
