@@ -84,6 +84,8 @@ def obstacle(record: results.Record, then: str, old: Digests, new: Digests) -> s
     """Why the record cannot be carried from the source whose fingerprint was `then`."""
     if record["fingerprint"] != then:
         return "it was not recorded from that revision"
+    if failing := [proof["about"] for proof in record.get("proofs", ()) if not proof["holds"]]:
+        return f"{len(failing)} proofs fail, such as {failing[0]}"
     differing = [name for name, digest in old.items() if new.get(name) != digest]
     return f"{len(differing)} differ, such as {differing[0]}" if differing else None
 

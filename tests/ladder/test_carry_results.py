@@ -48,3 +48,8 @@ def test_only_claims_about_other_ptx_are_proved_again(monkeypatch):
         {"about": "changed", "holds": False},
         {"about": "new", "holds": False},
     ]
+
+
+def test_a_proof_that_fails_is_an_obstacle():
+    record = {"fingerprint": "then", "proofs": [{"about": "no races", "holds": False}]}
+    assert "no races" in carry_results.obstacle(record, "then", OLD, OLD)
