@@ -20,7 +20,7 @@ from .options import Options
 from .precision import E4M3, Precision
 from .problem import Problem
 from .tiled import _check_tiles, _finish, _forward
-from .tolerance import Expected, expected, unit
+from .tolerance import Expected, expected, underflow, unit
 
 __all__ = [
     "BlockScaled",
@@ -166,14 +166,16 @@ def mx_compare(
 ) -> Comparison:
     """`compare`, for a kernel that quantizes as `mx_attention` does. LSE gets no further room.
 
-    Each element of out may be off by what P's four bits allow, in the sum and in its divisor.
-    That is wide, so the error as a whole, `norm`, is held to what a cosine of 0.9978 means.
+    Each element of out may be off by what P's four bits allow, in the sum and in its divisor,
+    and by what falls below a block's range. That is wide, so the error as a whole, `norm`, is held
+    to what a cosine of 0.9978 means.
     """
     _on_e4m3_cache(q, k, v, options)
     if quantize_q:
         q = quantize_mx(q).dequantize().to(q.dtype)
     problem = Problem(q, k, v, options)
-    actual, answers = _named_results(problem, result, None), expected(problem)
+    actual = _named_results(problem, result, None)
+    answers = expected(problem, lost=underflow(E4M3) / (_LARGEST / 2))  # a block's largest is more
     right, slack = answers["out"].value, answers["out"].slack
     size = exact_attention(q, k, v.float().abs(), **options)[0].abs()
     answers["out"] = Expected(right, slack + size * 2 * unit(E4M3) / (1 - unit(E4M3)))

@@ -5,7 +5,7 @@ with every error taken to push the same way. The manual's page on tolerances der
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -61,13 +61,14 @@ class _Hardware:
     dot: float  # one term of a tensor-core sum
     exp: float  # exp2 by a short polynomial
     tanh: float
+    lost: float  # of each P, beside the largest of its row, where its format's range ends
 
     @classmethod
     def of(cls, q: Tensor) -> "_Hardware":
         add = 2**-50 if q.dtype == torch.float64 else 2**-24  # in float64, we round too
         dot = 2**-13 if q.dtype == E4M3 else add  # Hopper adds e4m3 products in 14 bits
         exp, tanh = (2**-13, 1.1 * 2**-11) if q.itemsize <= 2 else (0, 8 * add)
-        return cls(Precision.of(q), add, dot, exp, tanh)
+        return cls(Precision.of(q), add, dot, exp, tanh, underflow(Precision.of(q).operand))
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,13 +94,16 @@ def expected(
     dout: Tensor | None = None,
     dlse: Tensor | None = None,
     sample: int | None = None,
+    lost: float | None = None,
 ) -> dict[str, Expected]:
     """What each quantity should be. With `dout`, the gradients too.
 
     `out` is the kernel's own, from which its backward takes sum_OdO. With `sample`, only that many
-    rows of each sequence are worked out, so there is no answer for dK, dV or dsink.
+    rows of each sequence are worked out, so there is no answer for dK, dV or dsink. `lost` is for
+    a P whose format has another range than Q's.
     """
     hardware = _Hardware.of(problem.q)
+    hardware = hardware if lost is None else replace(hardware, lost=lost)
     shapes = {"out": problem.out_shape, "lse": problem.lse_shape, "gain": problem.lse_shape}
     if dout is not None:
         dlse = check_upstream(problem, dout, dlse)
@@ -161,7 +165,7 @@ def _forward(block: Block, hardware: _Hardware) -> _Forward:
 
     # P is rounded while its largest entry is 1, or more if the running maximum lags.
     largest = torch.cat([P, recompute(block.sink, lse)], dim=-1).amax(-1, keepdim=True)
-    P_underflow = torch.minimum(P, largest * underflow(operand))
+    P_underflow = torch.minimum(P, largest * hardware.lost)
     PV_error = unit(operand) + add * (keys + 8) + hardware.dot * keys.clamp(max=128)
     weight_error = P_error + P_underflow + PV_error * (P + P_error)
     O = (P @ block.V) * block.v_descale

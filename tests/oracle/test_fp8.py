@@ -187,6 +187,22 @@ def test_mx_compare_passes_the_model_and_fails_its_faults(quantize_q):
     assert "lse" in failures(*fp8.mx_attention(*qkv, **options | {"quantize_q": not quantize_q}))
 
 
+@pytest.mark.parametrize(("octaves", "survives"), [(17, True), (20, False)])
+def test_mx_compare_allows_for_the_range_of_a_block_and_no_more(octaves, survives):
+    """The heavy key's V is zero, so out is the faint key's P. Beside 1, e4m3 ends at 2 ** -17."""
+    q = torch.ones(1, 1, 1, 1, dtype=torch.bfloat16)
+    k, v = (torch.tensor(x).view(1, 2, 1, 1).to(E4M3) for x in ([0.0, -1.0], [0.0, 1.0]))
+    scale = octaves * math.log(2)
+    out, lse = fp8.mx_attention(q, k, v, scale=scale)
+    assert out.item() == survives * 2.0**-octaves
+
+    def failures(out):
+        return {m.name for m in fp8.mx_compare((out, lse), q, k, v, scale=scale).failures}
+
+    assert "out" not in failures(out)
+    assert "out" in failures(out + 4 * 2.0**-octaves)
+
+
 def test_bad_input_is_named():
     q = torch.ones(1, 4, 2, 8, dtype=torch.bfloat16)
     k = q.to(E4M3)
