@@ -5,14 +5,25 @@ whatever the caller's dtype.
 """
 
 import functools
+from dataclasses import dataclass
 
 import cutlass
 from cutlass import Float8E4M3FN, Float16, Float32, Int32, cute
 
 from flash_ladder.common import bytewise, fragments, moves
 from flash_ladder.common.fragments import columns_from
+from flash_ladder.common.softmax import Softmax
 
 _BIAS = 127  # of an exponent, in bf16 as in fp32
+_TOP = 14  # Q and P are brought up to this power of two. fp16 ends just below 2 ** 16.
+
+
+@dataclass(frozen=True)
+class LiftedSoftmax(Softmax):
+    """Keeps P near the top of fp16, whose range ends at 2 ** -24 where bf16's goes on."""
+
+    def next_max(self, r: int, old_max: Float32, tile_max: Float32) -> Float32:
+        return super().next_max(r, old_max, tile_max - (_TOP - self.cfg.slack))
 
 
 def ones() -> cute.Tensor:
@@ -36,7 +47,7 @@ def in_fp16(Q: cute.Tensor) -> tuple[cute.Tensor, cute.Tensor]:
     for r in range(2):
         fields = (old[r, c] >> shift & 255 for c in columns for shift in (7, 23))
         largest = fragments.across_quad(functools.reduce(cutlass.max, fields), cutlass.max)
-        exponent = cutlass.max(largest - 14, Int32(1))
+        exponent = cutlass.max(largest - _TOP, Int32(1))
         factor, scales[r] = ((e << 23).bitcast(Float32) for e in (2 * _BIAS - exponent, exponent))
         for c in columns:
             new[r, c] = _scaled_to_fp16(old[r, c], factor)

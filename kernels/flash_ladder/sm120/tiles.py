@@ -21,9 +21,10 @@ def e4m3(spec: Spec) -> Config:
 
 def widened(spec: Spec) -> Config:
     """Widening takes registers, so tiles are short: at dim 256, one block."""
+    cfg = replace(e4m3(spec), slack=3)  # any more would come out of P's range
     if spec.head_dim == 256:
-        return replace(e4m3(spec), tile_k=16)
-    return replace(e4m3(spec), tile_k=32, slots=8)
+        return replace(cfg, tile_k=16)
+    return replace(cfg, tile_k=32, slots=8)
 
 
 def _fitted(cfg: Config, key_bytes: int) -> Config:

@@ -207,6 +207,7 @@ def _e4m3() -> Iterator[Workload]:
         if case.name.endswith(("pages-of-16", "paged-packed")):
             options = case.options | {"quantize_q": True}
             yield replace(case, name=f"e4m3-q-{case.name}", e4m3=True, options=options)
+    yield Workload("e4m3-faint", 1, 5, 30, 8, 8, e4m3=True, edit=edits.faint)
 
 
 def _all_e4m3() -> Iterator[Workload]:

@@ -33,6 +33,13 @@ def far_below_zero(x: Inputs) -> Inputs:
     return x
 
 
+def faint(x: Inputs) -> Inputs:
+    """At dim 64 the first key outweighs each other by about 2 ** 17, but in one column adds 0."""
+    x.q[:], x.k[:], x.v[:, 0, :, 0] = 1, 0, 0
+    x.k[:, 0] = 1.5
+    return x
+
+
 def sloped(first: float, last: float) -> Edit:
     """Scores that climb or fall steadily along the keys."""
 
