@@ -138,6 +138,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
     """Those of q, k, v and the sink."""
     saved = ctx.saved_tensors
+    saved += (None,) * (4 + _TABLES - len(saved))
     saved = *saved[: 4 + _TABLES], list(saved[4 + _TABLES :])  # the last table is a list
     out, _, q, k, _, sink = saved[:6]
     dout = torch.zeros_like(out) if dout is None else dout
@@ -169,7 +170,8 @@ class _Eager(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         run, tables, ctx.options = rest
         output = run(q, k, v)
-        ctx.save_for_backward(*output, q, k, v, *tables[:-1], *tables.captured)
+        rest_saved = () if tables is NO_TABLES else (*tables[:-1], *tables.captured)
+        ctx.save_for_backward(*output, q, k, v, *rest_saved)  # even a None takes time to save
         ctx.set_materialize_grads(False)
         return output
 
