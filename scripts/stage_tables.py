@@ -114,19 +114,16 @@ def means() -> str:
 
 
 def overall() -> str:
-    """What `stage=None` picks on Hopper, both ways, in the recorded run and in its repetition."""
+    """Hopper's forward and backward together, in the recorded run and in its repetition."""
     rows = []
     for run, file in (("first", results.SPEED), ("second", f"again/{results.SPEED}")):
         records = results.read(RESULTS / file)
-        forward, backward, direct = (
-            {
-                case: rates[name] / rates[best_peer(rates)]
-                for case, rates in records[name]["tflops"].items()
-                if grid.group_of(case) in _TRAINING
-            }
-            for name in ("sm90_fwd", "sm90_bwd", "sm90_bwd_direct")
-        )
-        ratios = [*forward.values(), *(backward | direct).values()]
+        ratios = [
+            rates[name] / rates[best_peer(rates)]
+            for name in ("sm90_fwd", "sm90_bwd")
+            for case, rates in records[name]["tflops"].items()
+            if grid.group_of(case) in _TRAINING
+        ]
         figures = geometric_mean(ratios), min(ratios), max(ratios)
         rows.append([run, len(ratios), *(f"{figure:.3f}x" for figure in figures)])
     return table(["Run", "Cases", "To best peer", "Worst case", "Best case"], rows)
@@ -159,17 +156,13 @@ def backward() -> str:
     return by_case(_TRAINING, "sm90_bwd", "sm90_bwd_split", "sm80_bwd", "sm80_bwd_split")
 
 
-def direct() -> str:
-    return by_case(_TRAINING, "sm90_bwd_direct", "sm90_bwd")
-
-
 def untuned() -> str:
     groups = "untuned", "untuned_fp16"
-    return "\n\n".join(by_case(groups, s) for s in ("sm90_fwd", "sm90_bwd_direct", "sm90_bwd"))
+    return "\n\n".join(by_case(groups, s) for s in ("sm90_fwd", "sm90_bwd"))
 
 
 def mods() -> str:
-    stages = "sm90_fwd", "sm90_bwd_direct"
+    stages = "sm90_fwd", "sm90_bwd"
     return "\n\n".join(by_case(("alibi", "documents"), stage) for stage in stages)
 
 
@@ -287,7 +280,6 @@ MAKERS = (
     overall,
     forward,
     backward,
-    direct,
     untuned,
     mods,
     decode,

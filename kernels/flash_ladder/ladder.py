@@ -64,8 +64,6 @@ class Accepts:
         dims = self.head_dims
         if not isinstance(dims, range):
             return either(dims)
-        if dims.start > dims.step:
-            return f"{dims[0]} to {dims[-1]}"
         return ("any" if dims.step == 1 else f"multiples of {dims.step}") + f" up to {dims[-1]}"
 
     def plus(self, *options: str) -> "Accepts":
@@ -161,7 +159,7 @@ class Stage:
     @property
     def adds_in_fours(self) -> bool:
         """Which of its two orders the dQ accumulator has. See `common.scratch`."""
-        return self.top and self.family == "sm90"
+        return self.name == "sm90_bwd"
 
     @property
     def module(self) -> str:
@@ -192,7 +190,7 @@ class Stage:
     @property
     def hands_over_to(self) -> "Stage | None":
         """The split stage that a top backward gives some of its calls to."""
-        return STAGES.get(f"{self.family}_bwd_split") if self.top and self.is_backward else None
+        return STAGES.get(f"{self.name}_split")
 
     def worker(self, needs: Needs) -> "Stage":
         """Whose kernel takes the call: this stage's, or that of the one it hands over to."""
@@ -335,15 +333,6 @@ _LADDER = (
         accepts=_ALL.plus("deterministic"),
         teaches=("USETMAXREG", "UBLKRED"),
         tiles="backward",
-        top=True,
-    ),
-    Stage(
-        "sm90_bwd_direct",
-        parent="sm90_bwd",
-        idea="dQ straight from registers, by vector atomics",
-        accepts=replace(_ALL, head_dims=range(65, 129)).plus("deterministic"),
-        teaches=("REDG.E.ADD.F32x4",),
-        tiles="backward_direct",
         top=True,
     ),
     Stage(

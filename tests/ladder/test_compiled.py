@@ -38,8 +38,8 @@ def compiled(stage, head_dim=128):
 
 def is_known_to_spill(spec):
     """The manual lists these."""
-    if spec.kernel in ("sm90_bwd", "sm90_bwd_direct"):
-        return spec.mods or (spec.kernel == "sm90_bwd" and "ragged" in spec.traits)
+    if spec.kernel == "sm90_bwd":
+        return spec.mods or (spec.head_dim <= 64 and "ragged" in spec.traits)
     return spec.kernel == "sm90_fwd" and spec.head_dim <= 64 and "paged" in spec.traits
 
 

@@ -30,29 +30,23 @@ def explain(arch, dim=128, **options):
 @pytest.mark.parametrize(
     ("arch", "arguments", "stages", "reason"),
     [
-        ("sm_90a", {}, "sm90_fwd sm90_bwd_direct", "sm90_fwd is the fastest"),
+        ("sm_90a", {}, "sm90_fwd sm90_bwd", "sm90_fwd is the fastest"),
         ("sm_86", {}, "sm80_fwd sm80_bwd", "sm90_fwd needs a Hopper GPU"),
         ("sm_120", {}, "sm80_fwd sm80_bwd", "sm_120a card"),
         ("sm_100a", {}, "sm100_fwd sm100_bwd", "sm100_fwd is the fastest"),
         ("sm_100a", {"dim": 256}, "sm80_fwd sm80_bwd", "sm100_fwd does not take q with head dim"),
         ("sm_100a", {"deterministic": True}, "sm100_fwd sm80_bwd_split", "not take deterministic"),
         ("sm_100a", {"stage": "sm100_fwd_tcgen05"}, "sm100_fwd_tcgen05 sm100_bwd", "stage="),
-        ("sm_90a", {"stand_in": True}, "sm90_fwd sm90_bwd_direct", "sm90_fwd is the fastest"),
+        ("sm_90a", {"stand_in": True}, "sm90_fwd sm90_bwd", "sm90_fwd is the fastest"),
         ("sm_90a", {"stage": "sm100_fwd", "stand_in": True}, "sm100_fwd sm100_bwd", "stand-in"),
-        ("sm_90a", {"dim": 40}, "sm90_fwd sm90_bwd", "(it takes 65 to 128)"),
-        ("sm_90a", {"stage": "sm90_fwd"}, "sm90_fwd sm90_bwd", "stage="),
+        ("sm_90a", {"dim": 40}, "sm90_fwd sm90_bwd", "sm90_fwd is the fastest"),
         ("sm_90a", {"softcap": 30.0}, "sm90_fwd sm90_bwd_split", "hands a softcap"),
-        ("sm_90a", {"seqused_k": [3, 4]}, "sm90_fwd sm90_bwd_direct", "sm90_fwd is the fastest"),
-        ("sm_90a", DECODE, "sm120_fwd sm90_bwd_direct", "sm120_fwd is the fastest"),
+        ("sm_90a", {"seqused_k": [3, 4]}, "sm90_fwd sm90_bwd", "sm90_fwd is the fastest"),
+        ("sm_90a", DECODE, "sm120_fwd sm90_bwd", "sm120_fwd is the fastest"),
         ("sm_90a", {"page_size": 16}, "sm90_fwd None", "with no backward"),
         ("sm_90a", {"page_size": 16, **DECODE}, "sm120_fwd None", "sm120_fwd is the fastest"),
         ("sm_90a", ALL_E4M3, "sm90_fwd_fp8 None", "sm90_fwd_fp8 is the fastest"),
-        (
-            "sm_90a",
-            {"mods": modded.alibi},
-            "sm90_fwd sm90_bwd_direct",
-            "sm90_bwd_direct is the fastest",
-        ),
+        ("sm_90a", {"mods": modded.alibi}, "sm90_fwd sm90_bwd", "sm90_bwd is the fastest"),
         ("sm_90a", {"mods": modded.alibi, "dim": 64}, "sm90_fwd sm90_bwd_split", "hands mods at"),
         ("sm_90a", {"mods": modded.sloped}, "sm90_fwd sm90_bwd_split", "does more than add"),
         ("sm_100a", {"mods": modded.alibi}, "sm80_fwd sm80_bwd", "does not take score_mod"),
@@ -64,13 +58,8 @@ def explain(arch, dim=128, **options):
             "stage=",
         ),
         ("sm_121a", {"e4m3": True}, "sm120_fwd_fp8 None", "sm120_fwd_fp8 is the fastest"),
-        (
-            "sm_90a",
-            {"num_splits": 4},
-            "sm120_fwd sm90_bwd_direct",
-            "sm90_fwd does not take num_splits",
-        ),
-        ("sm_90a", {"num_splits": 1}, "sm90_fwd sm90_bwd_direct", "sm90_fwd is the fastest"),
+        ("sm_90a", {"num_splits": 4}, "sm120_fwd sm90_bwd", "sm90_fwd does not take num_splits"),
+        ("sm_90a", {"num_splits": 1}, "sm90_fwd sm90_bwd", "sm90_fwd is the fastest"),
         ("sm_90a", {"dim": 256}, "sm90_fwd sm90_bwd_split", "hands this head dim over"),
         ("sm_90a", {"deterministic": True}, "sm90_fwd sm90_bwd_split", "hands deterministic"),
         ("sm_80", {"deterministic": True}, "sm80_fwd sm80_bwd_split", "hands deterministic"),
@@ -107,7 +96,7 @@ def test_torchs_deterministic_mode_is_the_default():
     torch.use_deterministic_algorithms(True)
     try:
         assert explain("sm_90a").backward == "sm90_bwd_split"
-        assert explain("sm_90a", deterministic=False).backward == "sm90_bwd_direct"
+        assert explain("sm_90a", deterministic=False).backward == "sm90_bwd"
     finally:
         torch.use_deterministic_algorithms(False)
 

@@ -1,7 +1,8 @@
 """sm90_bwd: warp specialization, and dQ by bulk reduce-add.
 
 A producer warp loads, two consumer warpgroups compute, and a courier warp for each has TMA add its
-part of dQ to global memory. CTAs are persistent, as in `sm90_fwd`.
+part of dQ to global memory. CTAs are persistent, as in `sm90_fwd`, and walk the queries in an order
+that suits L2 (`by_head`).
 
 dQ needs dS from both warpgroups, and waiting for it would hold them in step. So dQ is put off by a
 step, and by then the other's dS has long arrived. They drift apart by themselves, with no turns:
@@ -31,12 +32,12 @@ from flash_ladder.common import fragments, gradients
 from flash_ladder.common.config import Config
 from flash_ladder.common.problem import Backward
 from flash_ladder.common.resident import KeyTile
-from flash_ladder.common.scheduler import LongestFirst, Tiling
+from flash_ladder.common.scheduler import LongestFirst
 from flash_ladder.common.shared_memory import transposed
-from flash_ladder.sm90 import backward, clipping, courier, roles, wgmma
+from flash_ladder.sm90 import backward, by_head, clipping, courier, roles, wgmma
 from flash_ladder.sm90.backward import CONSUMERS, Exchange, Maps, Share
 from flash_ladder.sm90.channel import Channel
-from flash_ladder.sm90.courier import Carrier, Courier
+from flash_ladder.sm90.courier import Courier
 from flash_ladder.sm90.tickets import Tickets
 
 
@@ -47,19 +48,15 @@ class Shared:
     keys: Channel
     queries: Channel
     dS: Exchange
-    dQ: Carrier
+    dQ: Courier
     tickets: Tickets
-
-
-def key_tiles(cfg: Config, problem: Backward) -> LongestFirst[KeyTile]:
-    is_sloped = cfg.has("softcap") or "slope" in cfg.spec.program.results
-    assert not is_sloped, "that is for sm90_bwd_split"
-    return LongestFirst.of(Tiling.keys(clipping.clipped(cfg, problem.shape), cfg.tile_k))
 
 
 @cute.jit
 def launch(cfg: Config, problem: Backward, stream: CUstream) -> None:
-    order = key_tiles(cfg, problem)
+    is_sloped = cfg.has("softcap") or "slope" in cfg.spec.program.results
+    assert not is_sloped, "that is for sm90_bwd_split"
+    order = by_head.key_tiles(clipping.clipped(cfg, problem.shape), cfg.tile_k)
     ctas = cutlass.min(problem.shape.sm_count, order.count)
     kernel(cfg, problem, Maps.of(problem, cfg), order).launch(
         grid=ctas, block=roles.threads(CONSUMERS), min_blocks_per_mp=1, stream=stream
@@ -73,15 +70,14 @@ def kernel(
     dS = Exchange.open(cfg)
     keys, queries = maps.open(cfg)
     tickets = Tickets.beside(keys, problem.counter, order)
-    couriers = Courier.open(backward.WARPS)
-    shared = Shared(keys, queries, dS, couriers, tickets)
+    shared = Shared(keys, queries, dS, Courier.open(backward.WARPS), tickets)
     if roles.in_producer_group():
         roles.become_producer(CONSUMERS, roles.is_busy(cfg))
         if cute.arch.warp_idx() == 0:
             produce(cfg, problem, shared, order)
         elif cute.arch.warp_idx() >= 2:
             group = cute.arch.warp_idx() - 2
-            couriers.serve(group, backward.columns_to_add(cfg, group))
+            shared.dQ.serve(group, backward.columns_to_add(cfg, group))
     else:
         consume(cfg, problem, shared, order, roles.become_consumer(CONSUMERS, roles.is_busy(cfg)))
 
@@ -159,10 +155,13 @@ class Sweep:
         scores = gradients.scores_by_key(self.problem, self.tile, step, self.key)
 
         Q, dO, statistics = shared.queries.wait_all(n)
+        # Under a GEMM a read of shared memory is slow. So LSE goes first, if registers allow.
+        is_early = cfg.tile_q == 64 and not cfg.spec.mods
+        LSE = backward.LSE(statistics, S) if is_early else None
         wgmma.gemm(S, wgmma.my_rows(self.K, warp), Q)
         wgmma.gemm(dP, wgmma.my_rows(self.V, warp), dO)
         wgmma.wait(pending=1)  # S is ready; dP is still running
-        P = gradients.probabilities(scores, S, backward.LSE(statistics, S))
+        P = gradients.probabilities(scores, S, LSE if is_early else backward.LSE(statistics, S))
         row, _ = self.tile.visits(cfg.tile_q).at(step)
         self.tile.transposed_mask.apply(P, self.key, row, hidden=0.0)
         earlier_dS = None if is_first else shared.dS.wait(n - 1)

@@ -9,7 +9,6 @@ leave their parts of dQ with the addresses that they go to, and move on.
 """
 
 from dataclasses import dataclass
-from typing import Protocol
 
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
@@ -23,13 +22,6 @@ _DISMISSED = -1
 
 _FULL, _EMPTY = 1, 3  # named barriers, one of each for each warpgroup
 _PARTIES = wgmma.THREADS + 32
-
-
-class Carrier(Protocol):
-    """What takes dQ off the consumers' hands."""
-
-    def send(self, dQ: cute.Tensor, warp: Int32, address: Int64) -> None: ...
-    def dismiss(self, warp: Int32) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -49,7 +41,6 @@ class Courier:
         cute.arch.barrier(barrier_id=_EMPTY + (warp >> 2), number_of_threads=_PARTIES)
         mine = self.patches[cute.arch.lane_idx(), None, warp]
         cute.autovec_copy(cute.make_tensor(dQ.iterator, mine.shape), mine)
-        cute.arch.fence_view_async_shared()  # TMA must see what ordinary stores wrote
         self._ring(warp, address)
 
     def dismiss(self, warp: Int32) -> None:
@@ -79,3 +70,6 @@ class Courier:
     def _wait_for_work(self, group: Int32) -> None:
         cute.arch.barrier_arrive(barrier_id=_EMPTY + group, number_of_threads=_PARTIES)
         cute.arch.barrier(barrier_id=_FULL + group, number_of_threads=_PARTIES)
+        # TMA must see what ordinary stores wrote. The barrier has ordered those before us, so the
+        # fence can be ours, and no consumer waits for its stores to drain.
+        cute.arch.fence_view_async_shared()

@@ -47,10 +47,6 @@ def backward(spec: Spec) -> Config:
     return replace(cfg, tile_q=128 if cfg.width == 64 else 64)
 
 
-def backward_direct(spec: Spec) -> Config:
-    return replace(backward(spec), slots=3)
-
-
 def backward_split(spec: Spec) -> Config:
     """For the dK and dV kernel. The dQ kernel streams as many keys as this one streams queries."""
     cfg = _padded(spec)

@@ -59,9 +59,7 @@ def small_cases(stage):
 
 
 @pytest.mark.variants
-@pytest.mark.parametrize(
-    "name", ["sm90_fwd", "sm90_fwd_fp8", "sm90_bwd", "sm90_bwd_direct", "sm120_fwd_fp8"]
-)
+@pytest.mark.parametrize("name", ["sm90_fwd", "sm90_fwd_fp8", "sm90_bwd", "sm120_fwd_fp8"])
 def test_the_parity_suites_launches(launched, name):
     stage = ladder.STAGES[name]
     for case in small_cases(stage):

@@ -24,9 +24,9 @@ from cutlass import Int32, cute  # noqa: E402
 from cutlass.cute.runtime import from_dlpack  # noqa: E402
 
 from flash_ladder.common import entry  # noqa: E402
-from flash_ladder.common.scheduler import LongestFirst, Tiling  # noqa: E402
+from flash_ladder.common.scheduler import LongestFirst  # noqa: E402
 from flash_ladder.runtime import compiler  # noqa: E402
-from flash_ladder.sm90 import clipping, forward  # noqa: E402
+from flash_ladder.sm90 import by_head, clipping, forward  # noqa: E402
 
 OFFSETS = [0, 1, 1, 20, 36, 333, 700]
 PACKED = {"cu_seqlens_q": OFFSETS, "cu_seqlens_k": [0, 130, 140, 140, 397, 500, 705]}
@@ -83,7 +83,7 @@ def write(notes, line, numbers):
 def walk(cfg: cutlass.Constexpr, is_backward: cutlass.Constexpr, notes, arguments: tuple):
     problem = entry.forward_problem(cfg, *arguments)
     if cutlass.const_expr(is_backward):
-        order = LongestFirst.of(Tiling.keys(clipping.clipped(cfg, problem.shape), cfg.tile_k))
+        order = by_head.key_tiles(clipping.clipped(cfg, problem.shape), cfg.tile_k)
         note, size, bands = note_backward, cfg.tile_q, 1
     else:
         order = LongestFirst.of(forward.tiling(cfg, problem))
@@ -242,3 +242,10 @@ def test_backward(name):
         assert n.head // (w.heads // w.heads_kv) == n.head_kv
         walked.check_corner("q", n.sequence, n.head, n.streamed, cfg.tile_q, n.corners[:4])
         walked.check_corner("k", n.sequence, n.head_kv, n.resident, cfg.tile_k, n.corners[4:])
+
+
+def test_the_backward_finishes_one_head_before_the_next():
+    notes = Walk(Workload("", 1, 300, 128, 3, 1, 128), "sm90_bwd").notes
+    assert [(n.head, n.streamed) for n in notes] == [
+        (head, row) for head in range(3) for row in range(0, 300, 64)
+    ]

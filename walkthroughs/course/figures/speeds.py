@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from course.figures.canvas import BLUE, COLOURS, GREY, ORANGE, SKY, Picture, panels
-from flash_ladder.ladder import STAGES, Stage
+from flash_ladder.ladder import Stage
 from flash_ladder.tools import grid, peers, results
 from flash_ladder.tools.results import Record
 from stage_tables import card, recorded, staleness
@@ -17,21 +17,18 @@ PEAK_FLOPS, PEAK_BYTES = 989e12, 4.8e12
 
 
 def ladder() -> Picture:
-    """Every stage for training that has been timed, on the cases that the first one takes.
-
-    Where a stage does not take one, its parent's figure counts, as in automatic dispatch.
-    """
+    """Every stage for training that has been timed, on the cases that all of them take."""
     timed = recorded(results.SPEED).items()
     records = {s: record for s, record in timed if grid.groups_for(s) == grid.HEADLINE_GROUPS}
-    cases = sorted(filter(grid.is_headline, next(iter(records.values()))["tflops"]))
+    shared = set.intersection(*(set(record["tflops"]) for record in records.values()))
+    cases = sorted(filter(grid.is_headline, shared))
     figure, axes = panels(3.5, columns=2, sharex=True)
     for ax, backward in zip(axes, (False, True), strict=True):
         _bars(ax, {s: r for s, r in records.items() if s.is_backward == backward}, cases)
         ax.set(title="Backward" if backward else "Forward", xlabel="TFLOP/s")
     cards = " and ".join(sorted({card(record) for record in records.values()}))
     method = f"bf16, geometric means over the {len(cases)} cases at dims 64 and 128"
-    remarks = "\nSM80 stages as Hopper builds. sm90_bwd_direct leaves dim 64 to sm90_bwd."
-    figure.supxlabel(f"Recorded on an {cards}: {method}. {remarks}", size=8)
+    figure.supxlabel(f"Recorded on an {cards}: {method}. SM80 stages as Hopper builds.", size=8)
     return Picture.of(figure, "The speed of each stage, beside FlashAttention and cuDNN")
 
 
@@ -39,14 +36,10 @@ def _bars(ax: Axes, records: dict[Stage, Record], cases: list[str]) -> None:
     def mean(record: Record, name: str) -> float:
         return geometric_mean(record["tflops"][case][name] for case in cases)
 
-    def speed(stage: Stage, case: str) -> float:
-        rates = records[stage]["tflops"].get(case)
-        return rates[stage.name] if rates else speed(STAGES[str(stage.parent)], case)
-
     bars = [
         (
             stage.name + staleness(stage, record),
-            geometric_mean(speed(stage, case) for case in cases),
+            mean(record, stage.name),
             BLUE if stage.top else SKY,
         )
         for stage, record in records.items()
