@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 
 import torch
@@ -23,6 +24,9 @@ OWN_CASES = {
     "sm120_fwd_mxfp8": "decode_e4m3-b1-q1-k131072-h32x8-d128-full",
 }
 """These stages are for other work. Their parents are profiled on it too, in a form they take."""
+
+WITH_A_PRE_PASS = ("sm90_fwd_fp8",)
+"""Such a stage first launches another kernel, whose name holds its config too."""
 
 _STALL = "smsp__average_warps_issue_stalled_{}_per_issue_active.ratio"
 METRICS = {
@@ -76,10 +80,12 @@ def profile(stages: list[ladder.Stage]) -> dict[ladder.Stage, results.Record]:
     done = subprocess.run(command, capture_output=True, text=True)
     table = [line for line in done.stdout.splitlines() if line.startswith('"')]
     rows = [row for row in csv.DictReader(table) if row["ID"]]
-    if done.returncode or len(rows) != len(runs_of(stages)):
-        sys.exit(f"ncu did not give one row for each kernel:\n{done.stdout[-2000:]}{done.stderr}")
+    ends = list(accumulate(1 + (stage.name in WITH_A_PRE_PASS) for *_, stage in runs_of(stages)))
+    if done.returncode or len(rows) != ends[-1]:
+        sys.exit(f"ncu gave {len(rows)} rows for {ends[-1]} kernels:\n{done.stdout}{done.stderr}")
     records: dict[ladder.Stage, results.Record] = {s: {"case": case_of(s).name} for s in stages}
-    for (owner, key, _), row in zip(runs_of(stages), rows, strict=True):
+    for (owner, key, _), end in zip(runs_of(stages), ends, strict=True):
+        row = rows[end - 1]
         records[owner][key] = {name: float(row[m].replace(",", "")) for name, m in METRICS.items()}
     return records
 
