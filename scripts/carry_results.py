@@ -86,6 +86,8 @@ def obstacle(record: results.Record, then: str, old: Digests, new: Digests) -> s
         return "it was not recorded from that revision"
     if failing := [proof["about"] for proof in record.get("proofs", ()) if not proof["holds"]]:
         return f"{len(failing)} proofs fail, such as {failing[0]}"
+    if case := record.get("case"):  # a profile is of one call's last kernel, the stage's own
+        old, new = ({case: each[case].split()[-1]} for each in (old, new))
     differing = [name for name, digest in old.items() if new.get(name) != digest]
     return f"{len(differing)} differ, such as {differing[0]}" if differing else None
 

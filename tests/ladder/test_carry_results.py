@@ -53,3 +53,9 @@ def test_only_claims_about_other_ptx_are_proved_again(monkeypatch):
 def test_a_proof_that_fails_is_an_obstacle():
     record = {"fingerprint": "then", "proofs": [{"about": "no races", "holds": False}]}
     assert "no races" in carry_results.obstacle(record, "then", OLD, OLD)
+
+
+def test_a_profile_depends_on_one_kernel_of_one_case():
+    record, old = {"fingerprint": "then", "case": "a"}, {"a": "helper own", "b": "own"}
+    assert carry_results.obstacle(record, "then", old, {"a": "other own", "b": "other"}) is None
+    assert carry_results.obstacle(record, "then", old, old | {"a": "helper other"})
