@@ -35,7 +35,9 @@ def label(stage: Stage, record: Record | None = None) -> str:
 
 
 def card(record: Record) -> str:
-    return record["machine"]["card"].removeprefix("NVIDIA ").split()[0]
+    """`partly_on` is another card of the same architecture, which took some of the cases."""
+    names = filter(None, (record["machine"]["card"], record.get("partly_on")))
+    return " and ".join(sorted(name.removeprefix("NVIDIA ").split()[0] for name in names))
 
 
 def proved(stage: Stage) -> str:
