@@ -5,7 +5,6 @@ import csv
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 
@@ -14,7 +13,7 @@ import torch
 from flash_ladder import ladder
 from flash_ladder.tools import bench, grid, machine, results
 from flash_ladder.tools.timing import Contender
-from flash_ladder.tools.workload import Inputs, Workload
+from flash_ladder.tools.workload import Workload
 
 CASE = "dense-b4-q4096-k4096-h16x16-d128-full"
 OWN_CASES = {
@@ -23,7 +22,7 @@ OWN_CASES = {
     "sm120_fwd_fp8": "decode_e4m3-b1-q1-k131072-h32x8-d128-full",
     "sm120_fwd_mxfp8": "decode_e4m3-b1-q1-k131072-h32x8-d128-full",
 }
-"""These stages are for other work. Their parents are profiled on it too, in a form they take."""
+"""These stages are for other work."""
 
 WITH_A_PRE_PASS = ("sm90_fwd_fp8",)
 """Such a stage first launches another kernel, whose name holds its config too."""
@@ -40,28 +39,14 @@ METRICS = {
 }
 
 
-def runs_of(stages: list[ladder.Stage]) -> list[tuple[ladder.Stage, str, ladder.Stage]]:
-    """Whose record it goes in, under which key, and whose kernel runs."""
-    own = [(stage, "counters", stage) for stage in stages]
-    apart = (stage for stage in stages if stage.name in OWN_CASES)
-    return own + [(stage, "parent", ladder.STAGES[str(stage.parent)]) for stage in apart]
-
-
 def case_of(stage: ladder.Stage) -> Workload:
     return grid.named(OWN_CASES.get(stage.name, CASE))
 
 
-def inputs_for(stage: ladder.Stage, case: Workload) -> Inputs:
-    if "page_table" not in stage.accepts.options:
-        case = replace(case, page_size=None)
-    inputs = case.inputs("cuda")
-    return inputs if case.accepted_by(stage) else case.widened(inputs)[1]
-
-
 def launch_each(stages: list[ladder.Stage]) -> None:
     """The child process. Only the run between `start` and `stop` is profiled."""
-    for owner, _, stage in runs_of(stages):
-        inputs = inputs_for(stage, case_of(owner))
+    for stage in stages:
+        inputs = case_of(stage).inputs("cuda")
         contender = Contender.of(
             bench.attend_with(stage, inputs.options), inputs, stage.is_backward
         )
@@ -80,14 +65,17 @@ def profile(stages: list[ladder.Stage]) -> dict[ladder.Stage, results.Record]:
     done = subprocess.run(command, capture_output=True, text=True)
     table = [line for line in done.stdout.splitlines() if line.startswith('"')]
     rows = [row for row in csv.DictReader(table) if row["ID"]]
-    ends = list(accumulate(1 + (stage.name in WITH_A_PRE_PASS) for *_, stage in runs_of(stages)))
+    ends = list(accumulate(1 + (stage.name in WITH_A_PRE_PASS) for stage in stages))
     if done.returncode or len(rows) != ends[-1]:
         sys.exit(f"ncu gave {len(rows)} rows for {ends[-1]} kernels:\n{done.stdout}{done.stderr}")
-    records: dict[ladder.Stage, results.Record] = {s: {"case": case_of(s).name} for s in stages}
-    for (owner, key, _), end in zip(runs_of(stages), ends, strict=True):
-        row = rows[end - 1]
-        records[owner][key] = {name: float(row[m].replace(",", "")) for name, m in METRICS.items()}
-    return records
+    return {
+        stage: {"case": case_of(stage).name, "counters": _counters(rows[end - 1])}
+        for stage, end in zip(stages, ends, strict=True)
+    }
+
+
+def _counters(row: dict[str, str]) -> dict[str, float]:
+    return {name: float(row[metric].replace(",", "")) for name, metric in METRICS.items()}
 
 
 def main() -> None:

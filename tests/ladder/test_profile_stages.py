@@ -20,13 +20,12 @@ def printing(monkeypatch, kernels):
 
 
 def test_a_pre_pass_is_passed_over(monkeypatch):
-    printing(monkeypatch, 4)
-    fp8, backward = profile_stages.profile(STAGES).values()
-    found = fp8["counters"], backward["counters"], fp8["parent"]
-    assert [counters["tensor_core_percent"] for counters in found] == [1, 2, 3]
+    printing(monkeypatch, 3)
+    records = profile_stages.profile(STAGES).values()
+    assert [record["counters"]["tensor_core_percent"] for record in records] == [1, 2]
 
 
 def test_a_missing_row_is_an_error(monkeypatch):
-    printing(monkeypatch, 3)
-    with pytest.raises(SystemExit, match="3 rows for 4 kernels"):
+    printing(monkeypatch, 2)
+    with pytest.raises(SystemExit, match="2 rows for 3 kernels"):
         profile_stages.profile(STAGES)
