@@ -12,6 +12,7 @@ from torch import Tensor
 import flash_oracle
 from flash_oracle import fp8
 from markdown_tables import rewrite, table
+from stage_tables import kernel_cosines, kernel_lengths
 
 PAGE = Path(__file__).parent.parent / "walkthroughs" / "manual" / "fp8.md"
 MODELS: dict[str, Callable[..., tuple[Tensor, Tensor]]] = {
@@ -92,7 +93,7 @@ def all_e4m3() -> str:
     return table(["Spread of the scores", "Keys", "`e4m3_attention`", "One scale for a row"], rows)
 
 
-MAKERS = (cosines, lengths, all_e4m3)
+MAKERS = (cosines, lengths, all_e4m3, kernel_cosines, kernel_lengths)
 
 if __name__ == "__main__":
     rewrite([PAGE], MAKERS)

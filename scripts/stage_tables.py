@@ -286,8 +286,6 @@ MAKERS = (
     mods,
     decode,
     e4m3,
-    kernel_cosines,
-    kernel_lengths,
     machines,
     counters,
     costs,

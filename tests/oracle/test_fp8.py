@@ -9,6 +9,7 @@ import flash_oracle
 import fp8_tables
 from flash_oracle import fp8
 from markdown_tables import refreshed
+from stage_tables import STALE
 
 E4M3 = torch.float8_e4m3fn
 
@@ -225,7 +226,7 @@ def test_the_manual_has_the_figures_that_the_script_measures():
     """Another CPU may add in another order, so a figure may be off by one in its last digit."""
     written = fp8_tables.PAGE.read_text(encoding="utf-8")
     texts = (written, refreshed(fp8_tables.PAGE, fp8_tables.MAKERS))
-    ours, measured = (re.split(r"(?<=\| )(\d\.\d+)", text) for text in texts)
+    ours, measured = (re.split(r"(?<=\| )(\d\.\d+)", text.replace(STALE, "")) for text in texts)
     assert ours[::2] == measured[::2]
     assert len(ours) > 1
     for a, b in zip(ours[1::2], measured[1::2], strict=True):

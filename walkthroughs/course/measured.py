@@ -8,8 +8,8 @@ from typing import Any
 
 from course.text import Text, table
 from flash_ladder import ladder
-from flash_ladder.tools import machine, results
-from flash_ladder.tools.bench import ratio
+from flash_ladder.tools import grid, machine, results
+from flash_ladder.tools.bench import best_peer, ratio
 from flash_ladder.tools.results import Record
 from stage_tables import RESULTS, card, evidence, headline, staleness
 
@@ -50,16 +50,23 @@ def profile(*stages: str) -> Text:
     return replace(table(["Counter", *header], rows, caption), quoted=True)
 
 
-def beside_parent(stage: str, parent_only: bool = False) -> Text:
-    """How busy the card is, for a stage that is profiled on a case of its own."""
-    record, found = recorded("profile.json", stage), ladder.find(stage)
-    columns = {f"`{found.parent}`": record["parent"]}
-    if not parent_only:
-        columns[f"`{stage}`{staleness(found, record)}"] = record["counters"]
-    busy = {"tensor_core_percent": "Tensor cores busy, %", "memory_percent": "Memory busy, %"}
-    rows = ([label, *(f"{c[name]:.0f}" for c in columns.values())] for name, label in busy.items())
-    caption = f"*Recorded on an {card(record)}, on `{record['case']}`.*"
-    return replace(table(["Counter", *columns], rows, caption), quoted=True)
+def decoding(*stages: str, group: str = "decode") -> Text:
+    """How fast each reads a cache, case by case, beside the best peer of the last one's run."""
+    records = [recorded(results.SPEED, stage) for stage in stages]
+    rows = []
+    for case, rates in records[-1]["tflops"].items():
+        if grid.group_of(case) == group:
+            w, speeds = grid.named(case), (rates.get(s) or tflops(s, case) for s in stages)
+            figures = (*speeds, rates[str(best_peer(rates))])
+            rows.append(
+                [
+                    f"{w.batch} x {w.seqlen_k:,}",
+                    *(f"{f * grid.unit_of(case):,.0f}" for f in figures),
+                ]
+            )
+    header = [f"`{s}`{staleness(ladder.find(s), r)}" for s, r in zip(stages, records, strict=True)]
+    caption = f"*GB/s of a 16-bit cache, recorded on an {card(records[-1])}.*"
+    return replace(table(["Sequences x keys", *header, "Best peer"], rows, caption), quoted=True)
 
 
 def _count(value: float) -> str:
