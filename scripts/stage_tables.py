@@ -145,9 +145,8 @@ def by_case(groups: tuple[str, ...], *names: str) -> str:
         cells = (f"{f * grid.unit_of(case):.0f}" if f else "" for f in figures)
         peer = best_peer(rates)
         rows.append([f"`{case}`", *cells, ratio(rates[names[0]] / rates[peer]) if peer else ""])
-    return table(
-        ["Case", *(f"`{n}`" for n in names), *timed.values(), f"`{names[0]}` to best"], rows
-    )
+    short = (title.replace("FlashAttention-", "FA") for title in timed.values())
+    return table(["Case", *(f"`{n}`" for n in names), *short, "To best"], rows)
 
 
 def forward() -> str:
@@ -155,7 +154,7 @@ def forward() -> str:
 
 
 def backward() -> str:
-    return by_case(_TRAINING, "sm90_bwd", "sm90_bwd_split", "sm80_bwd", "sm80_bwd_split")
+    return by_case(_TRAINING, "sm90_bwd", "sm90_bwd_split", "sm80_bwd")
 
 
 def untuned() -> str:
