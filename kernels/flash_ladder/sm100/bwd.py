@@ -51,8 +51,16 @@ from flash_ladder.sm100.tensor_cores import TensorCores
 
 # Warps 0 to 7 compute. The last two warps are idle.
 REDUCE, MMA, LOAD, WARPS = 8, 12, 13, 16
-# For each thread of a warpgroup. The four have 512 between them. The MMA warp keeps descriptors.
-COMPUTE_REGISTERS, REDUCE_REGISTERS, OTHER_REGISTERS = 144, 104, 120
+
+
+def registers(cfg: Config) -> tuple[int, int, int]:
+    """For each thread of the compute, the reduce and the last warpgroup. The four have 512.
+
+    The MMA warp keeps descriptors. Finding ragged sequences takes compute a few more, which only
+    Hopper's stand-in is left to spill.
+    """
+    is_tight = cfg.has("ragged") and cfg.spec.arch != "sm_90a"
+    return (152, 96, 112) if is_tight else (144, 104, 120)
 
 
 @dataclass(frozen=True)
@@ -108,15 +116,15 @@ def kernel(
     tile = order.tile(cute.arch.block_idx()[0])
     if tile.exists:
         shared = Shared.open(cfg, problem, maps)
-        warp = cute.arch.warp_idx()
+        warp, (to_compute, to_reduce, to_others) = cute.arch.warp_idx(), registers(cfg)
         if warp < REDUCE:
-            cute.arch.setmaxregister_increase(COMPUTE_REGISTERS)
+            cute.arch.setmaxregister_increase(to_compute)
             compute(cfg, problem, shared, tile, tensor_cores.band_of(warp))
         elif warp < MMA:
-            cute.arch.setmaxregister_decrease(REDUCE_REGISTERS)
+            cute.arch.setmaxregister_decrease(to_reduce)
             reduce(cfg, problem, shared, tile, warp & 3)
         else:
-            cute.arch.setmaxregister_decrease(OTHER_REGISTERS)
+            cute.arch.setmaxregister_decrease(to_others)
             if warp == MMA:
                 multiply(shared, tile.visits(cfg.tile_q).count)
             elif warp == LOAD:
