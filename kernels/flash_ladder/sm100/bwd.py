@@ -1,8 +1,8 @@
 """sm100_bwd: load, MMA, compute and reduce warps, with every accumulator in TMEM.
 
-A CTA keeps 128 keys and streams queries past them, 128 at a time. As on Hopper, S, P, dP and dS
-are transposed: keys by queries. One warp issues all five GEMMs, in an order that gives each of the
-other roles something to work under:
+A CTA keeps 128 keys and streams queries past them, 128 at a time. As on Hopper, they come in an
+order that suits L2 (`by_head`), and S, P, dP and dS are transposed: keys by queries. One warp
+issues all five GEMMs, in an order that gives each of the other roles something to work under:
 
     tensor cores    | dV | dP | S' | dQ | dK | dV' | dP' |          ' = the next step
     compute                   | dS |   P'    |           | dS' |
@@ -39,9 +39,9 @@ from flash_ladder.common.config import Config
 from flash_ladder.common.fragments import WARP_ROWS
 from flash_ladder.common.problem import Backward
 from flash_ladder.common.resident import KeyTile
-from flash_ladder.common.scheduler import LongestFirst, Tiling
+from flash_ladder.common.scheduler import LongestFirst
 from flash_ladder.common.shared_memory import rows_of, transposed
-from flash_ladder.sm90 import tma
+from flash_ladder.sm90 import by_head, tma
 from flash_ladder.sm90.backward import LSE, sum_OdO
 from flash_ladder.sm90.channel import Channel
 from flash_ladder.sm100 import backward, tensor_cores, tmem_map
@@ -51,16 +51,8 @@ from flash_ladder.sm100.tensor_cores import TensorCores
 
 # Warps 0 to 7 compute. The last two warps are idle.
 REDUCE, MMA, LOAD, WARPS = 8, 12, 13, 16
-
-
-def registers(cfg: Config) -> tuple[int, int, int]:
-    """For each thread of the compute, the reduce and the last warpgroup. The four have 512.
-
-    The MMA warp keeps descriptors. Finding ragged sequences takes compute a few more, which only
-    Hopper's stand-in is left to spill.
-    """
-    is_tight = cfg.has("ragged") and cfg.spec.arch != "sm_90a"
-    return (152, 96, 112) if is_tight else (144, 104, 120)
+# For each thread of a warpgroup. The four warpgroups have 512 between them.
+COMPUTE_REGISTERS, OTHER_REGISTERS = 152, 104
 
 
 @dataclass(frozen=True)
@@ -103,7 +95,7 @@ class Shared:
 
 @cute.jit
 def launch(cfg: Config, problem: Backward, stream: CUstream) -> None:
-    order = LongestFirst.of(Tiling.keys(problem.shape, cfg.tile_k))
+    order = by_head.key_tiles(problem.shape, cfg.tile_k)
     kernel(cfg, problem, Maps.of(problem, cfg), order).launch(
         grid=order.count, block=32 * WARPS, min_blocks_per_mp=1, stream=stream
     )
@@ -116,16 +108,15 @@ def kernel(
     tile = order.tile(cute.arch.block_idx()[0])
     if tile.exists:
         shared = Shared.open(cfg, problem, maps)
-        warp, (to_compute, to_reduce, to_others) = cute.arch.warp_idx(), registers(cfg)
+        warp = cute.arch.warp_idx()
         if warp < REDUCE:
-            cute.arch.setmaxregister_increase(to_compute)
+            cute.arch.setmaxregister_increase(COMPUTE_REGISTERS)
             compute(cfg, problem, shared, tile, tensor_cores.band_of(warp))
-        elif warp < MMA:
-            cute.arch.setmaxregister_decrease(to_reduce)
-            reduce(cfg, problem, shared, tile, warp & 3)
         else:
-            cute.arch.setmaxregister_decrease(to_others)
-            if warp == MMA:
+            cute.arch.setmaxregister_decrease(OTHER_REGISTERS)
+            if warp < MMA:
+                reduce(cfg, problem, shared, tile, warp & 3)
+            elif warp == MMA:
                 multiply(shared, tile.visits(cfg.tile_q).count)
             elif warp == LOAD:
                 load(cfg, shared, tile)
