@@ -35,9 +35,7 @@ def label(stage: Stage, record: Record | None = None) -> str:
 
 
 def card(record: Record) -> str:
-    """`partly_on` is another card of the same architecture, which took some of the cases."""
-    names = filter(None, (record["machine"]["card"], record.get("partly_on")))
-    return " and ".join(sorted(name.removeprefix("NVIDIA ").split()[0] for name in names))
+    return record["machine"]["card"].removeprefix("NVIDIA ").split()[0]
 
 
 def proved(stage: Stage) -> str:
