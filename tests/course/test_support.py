@@ -1,6 +1,9 @@
 """The code behind the chapters' listings, pictures and tables."""
 
+import argparse
+import json
 import re
+import subprocess
 
 import cutlass
 import pytest
@@ -11,6 +14,7 @@ import flash_oracle
 from course import WALKTHROUGHS, dsl, grading, hopper, measured, schedule, source, timing_model
 from course.figures import tiles
 from course.timing_model import Signal, Start, Wait
+from flash_ladder.tools import run
 
 
 def test_a_diff_holds_only_what_changed():
@@ -93,6 +97,30 @@ def test_a_fresh_measurement_is_labelled_and_a_wrong_one_has_no_speed(monkeypatc
     del report["speed"]
     report["comparison"] = {"passed": False, "measures": [{"name": "out", "ratio": "inf"}]}
     assert "|  |  |  | **fails**" in measured.measure("sm90_fwd").markdown
+
+
+@pytest.mark.parametrize("stage", ["sm120_fwd", "sm120_fwd_fp8"])
+def test_a_serving_stage_is_measured_on_decoding_as_its_record_is(monkeypatch, stage):
+    def run_in_a_millisecond(command, **_):
+        parser = argparse.ArgumentParser()
+        run.add_arguments(parser)
+        asked = parser.parse_args(command[command.index("run") + 1 :])
+        assert (asked.batch, asked.seqlen_q, asked.page_size) == (1, 1, 128)
+        flops = 4 * asked.heads * asked.seqlen_k * asked.head_dim
+        report = {
+            "stage": stage,
+            "kernel_ran": True,
+            "stand_in": False,
+            "machine": {"card": "NVIDIA H100"},
+            "comparison": {"passed": True, "measures": []},
+            "speed": {"tflops": {stage: flops / 1e9}, "to_parent": None, "to_best_peer": None},
+        }
+        return subprocess.CompletedProcess(command, 0, json.dumps(report))
+
+    monkeypatch.setattr(measured.machine, "why_not", lambda *_, **__: None)
+    monkeypatch.setattr(subprocess, "run", run_in_a_millisecond)
+    # 131,072 keys and values, of 8 heads of 128 two-byte numbers, are 537 MB.
+    assert "one case | 537 GB/s |" in measured.measure(stage).markdown
 
 
 def test_a_renamed_exercise_is_explained():

@@ -11,6 +11,7 @@ from flash_ladder import ladder
 from flash_ladder.tools import grid, machine, results
 from flash_ladder.tools.bench import best_peer, ratio
 from flash_ladder.tools.results import Record
+from flash_ladder.tools.workload import Workload
 from stage_tables import RESULTS, card, evidence, headline, staleness
 
 COUNTERS = {
@@ -21,6 +22,7 @@ COUNTERS = {
     "stall_global_memory": "Warps stalled on global memory",
     "stall_barrier": "Warps stalled on barriers",
 }
+DECODING_COUNTERS = {"memory_percent": "Memory bandwidth used, %", **COUNTERS}
 
 
 def recorded(file: str, stage: str) -> Record:
@@ -42,11 +44,13 @@ def profile(*stages: str) -> Text:
     """Nsight Compute's counters, side by side."""
     records = [recorded("profile.json", stage) for stage in stages]
     header = [f"`{s}`{staleness(ladder.find(s), r)}" for s, r in zip(stages, records, strict=True)]
+    shown = DECODING_COUNTERS if ladder.find(stages[-1]).serves else COUNTERS
     rows = (
         [label, *(_count(record["counters"][name]) for record in records)]
-        for name, label in COUNTERS.items()
+        for name, label in shown.items()
     )
-    caption = f"*Recorded on an {card(records[0])}, on `{records[0]['case']}`.*"
+    cases = " and ".join(dict.fromkeys(f"`{record['case']}`" for record in records))
+    caption = f"*Recorded on an {card(records[0])}, on {cases}.*"
     return replace(table(["Counter", *header], rows, caption), quoted=True)
 
 
@@ -73,9 +77,20 @@ def _count(value: float) -> str:
     return f"{value / 1e6:,.1f} million" if value > 1000 else f"{value:.2f}".removesuffix(".00")
 
 
+def _decode_case(name: str) -> Workload | None:
+    """A serving stage's record is of decoding, so where it can be timed, it is timed on that."""
+    stage = ladder.find(name)
+    if not stage.serves or machine.why_not(stage):
+        return None
+    return next(case for case in grid.GRID if grid.group_of(case.name) in grid.groups_for(stage))
+
+
 def report(stage: str) -> dict[str, Any]:
     """What `flash-ladder run` finds. It runs and times the kernel if this machine can."""
     command = [sys.executable, "-m", "flash_ladder", "run", stage, "--json"]
+    if case := _decode_case(stage):
+        sizes = "batch", "seqlen_q", "seqlen_k", "heads", "heads_kv", "head_dim", "page_size"
+        command += [f"--{size.replace('_', '-')}={getattr(case, size)}" for size in sizes]
     done = subprocess.run(command, capture_output=True, text=True)
     if not done.stdout:
         raise RuntimeError(done.stderr)
@@ -122,5 +137,6 @@ def _as_found(found: dict[str, Any]) -> list[str]:
         where = f"**Run now** over a slow stand-in, on an {found['machine']['card']}"
     if (speed := found.get("speed")) is None:  # neither a stand-in nor a wrong answer gets one
         return [where, "", "", "", accuracy]
-    rate = f"{speed['tflops'][found['stage']]:.0f} TFLOP/s"
+    own, case = speed["tflops"][found["stage"]], _decode_case(found["stage"])
+    rate = f"{own * grid.unit_of(case.name):,.0f} GB/s" if case else f"{own:.0f} TFLOP/s"
     return [where, rate, ratio(speed["to_parent"]), ratio(speed["to_best_peer"]), accuracy]
