@@ -16,13 +16,6 @@ from flash_ladder.tools.timing import Contender
 from flash_ladder.tools.workload import Workload
 
 CASE = "dense-b4-q4096-k4096-h16x16-d128-full"
-OWN_CASES = {
-    "sm90_fwd_fp8": "e4m3-b1-q16384-k16384-h16x16-d128-full",
-    "sm120_fwd": "decode-b1-q1-k131072-h32x8-d128-full",
-    "sm120_fwd_fp8": "decode_e4m3-b1-q1-k131072-h32x8-d128-full",
-    "sm120_fwd_mxfp8": "decode_e4m3-b1-q1-k131072-h32x8-d128-full",
-}
-"""These stages are for other work."""
 
 WITH_A_PRE_PASS = ("sm90_fwd_fp8",)
 """Such a stage first launches another kernel, whose name holds its config too."""
@@ -40,7 +33,9 @@ METRICS = {
 
 
 def case_of(stage: ladder.Stage) -> Workload:
-    return grid.named(OWN_CASES.get(stage.name, CASE))
+    """The decoding and e4m3 stages get a case of their own."""
+    own = grid.first_for(stage)
+    return grid.named(CASE) if grid.is_headline(own.name) else own
 
 
 def launch_each(stages: list[ladder.Stage]) -> None:

@@ -65,13 +65,16 @@ def evidence(stage: Stage, record: Record | None) -> str:
     return ran + f"; compiled for {stage.arch}{proved(stage)}" * (stage.family in _BLACKWELL)
 
 
+def in_own_unit(stage: Stage, tflops: float) -> str:
+    unit = grid.unit_of(grid.first_for(stage).name)
+    return f"{tflops * unit:,.0f} {'GB/s' if stage.serves else 'TFLOP/s'}"
+
+
 def headline(stage: Stage, record: Record) -> tuple[str, Summary] | None:
     """A stage's mean with its unit, over the cases that it was written for."""
-    groups = grid.groups_for(stage)
-    if (summary := Summary.of(stage, record["tflops"], groups)) is None:
+    if (summary := Summary.of(stage, record["tflops"], grid.groups_for(stage))) is None:
         return None
-    unit = next(grid.unit_of(name) for name in record["tflops"] if grid.group_of(name) in groups)
-    return f"{summary.tflops * unit:,.0f} {'GB/s' if stage.serves else 'TFLOP/s'}", summary
+    return in_own_unit(stage, summary.tflops), summary
 
 
 def stages() -> str:

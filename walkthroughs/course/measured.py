@@ -11,8 +11,7 @@ from flash_ladder import ladder
 from flash_ladder.tools import grid, machine, results
 from flash_ladder.tools.bench import best_peer, ratio
 from flash_ladder.tools.results import Record
-from flash_ladder.tools.workload import Workload
-from stage_tables import RESULTS, card, evidence, headline, staleness
+from stage_tables import RESULTS, card, evidence, headline, in_own_unit, staleness
 
 COUNTERS = {
     "tensor_core_percent": "Tensor cores busy, %",
@@ -77,18 +76,12 @@ def _count(value: float) -> str:
     return f"{value / 1e6:,.1f} million" if value > 1000 else f"{value:.2f}".removesuffix(".00")
 
 
-def _decode_case(name: str) -> Workload | None:
-    """A serving stage's record is of decoding, so where it can be timed, it is timed on that."""
-    stage = ladder.find(name)
-    if not stage.serves or machine.why_not(stage):
-        return None
-    return next(case for case in grid.GRID if grid.group_of(case.name) in grid.groups_for(stage))
-
-
 def report(stage: str) -> dict[str, Any]:
     """What `flash-ladder run` finds. It runs and times the kernel if this machine can."""
     command = [sys.executable, "-m", "flash_ladder", "run", stage, "--json"]
-    if case := _decode_case(stage):
+    chosen = ladder.find(stage)
+    if chosen.serves and not machine.why_not(chosen):  # time it on decoding, as its record is
+        case = grid.first_for(chosen)
         sizes = "batch", "seqlen_q", "seqlen_k", "heads", "heads_kv", "head_dim", "page_size"
         command += [f"--{size.replace('_', '-')}={getattr(case, size)}" for size in sizes]
     done = subprocess.run(command, capture_output=True, text=True)
@@ -137,6 +130,5 @@ def _as_found(found: dict[str, Any]) -> list[str]:
         where = f"**Run now** over a slow stand-in, on an {found['machine']['card']}"
     if (speed := found.get("speed")) is None:  # neither a stand-in nor a wrong answer gets one
         return [where, "", "", "", accuracy]
-    own, case = speed["tflops"][found["stage"]], _decode_case(found["stage"])
-    rate = f"{own * grid.unit_of(case.name):,.0f} GB/s" if case else f"{own:.0f} TFLOP/s"
+    rate = in_own_unit(ladder.find(found["stage"]), speed["tflops"][found["stage"]])
     return [where, rate, ratio(speed["to_parent"]), ratio(speed["to_best_peer"]), accuracy]

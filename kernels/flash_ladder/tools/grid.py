@@ -124,6 +124,10 @@ def groups_for(stage: ladder.Stage) -> tuple[str, ...]:
     return ("e4m3",) if stage.accepts.e4m3_cache else HEADLINE_GROUPS
 
 
+def first_for(stage: ladder.Stage) -> Workload:
+    return next(case for case in GRID if group_of(case.name) in groups_for(stage))
+
+
 def is_headline(name: str) -> bool:
     return group_of(name) in HEADLINE_GROUPS
 
