@@ -58,7 +58,9 @@ def evidence(stage: Stage, record: Record | None) -> str:
     newer = len(cases.for_stage(stage, cards.capability_of(arch))) - record["cases"]
     rest = f"; **{newer} more not run**" if record["passed"] and newer > 0 else ""
     tools = [
-        name + (" clean" if found["clean"] else " **fails**")
+        name
+        + (" clean" if found["clean"] else " **fails**")
+        + f" on {found['cases']}" * (found["cases"] < record["cases"])
         for name, found in record["sanitized"].items()
     ]
     ran = f"{', '.join([verdict, *tools])}; {card(record)}, {how}{staleness(stage, record)}{rest}"
