@@ -38,6 +38,7 @@ nav:
           - manual/api.md
           - manual/mods.md
           - manual/compat.md
+          - manual/transformers.md
           - manual/blackwell.md
           - manual/serving.md
           - manual/ring.md
