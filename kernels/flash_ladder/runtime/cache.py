@@ -2,8 +2,13 @@
 
 An entry is built in a scratch folder and renamed into place, so no reader sees half of one.
 `entry.json` holds a checksum of each file. An entry that fails them is treated as missing.
+
+Several users may share a cache. Each reads every entry, but locks, replaces and clears away only
+files of their own.
 """
 
+import atexit
+import contextlib
 import fcntl
 import functools
 import hashlib
@@ -14,6 +19,7 @@ import os
 import platform
 import shutil
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +30,7 @@ from flash_ladder.runtime.spec import Spec
 VERSION = 1
 
 _log = logging.getLogger("flash_ladder")
+_unshared: list[Path] = []  # holds `_unshared_directory()`, once that is made
 
 
 @dataclass(frozen=True)
@@ -43,7 +50,8 @@ def directory() -> Path:
 
 
 def key(spec: Spec) -> str:
-    return f"{spec}-{platform.machine()}-{fingerprint.of_kernel(spec.kernel)}"
+    source = f"{fingerprint.of_kernel(spec.kernel)}-{fingerprint.of_compiler()}"
+    return f"{spec}-{platform.machine()}-{source}"
 
 
 @functools.cache
@@ -57,7 +65,10 @@ def toolchain() -> dict[str, str] | None:
 
 def find(spec: Spec, root: Path, built_by: dict[str, str] | None) -> Entry | None:
     """The entry under `root`, if it is whole and that toolchain built it."""
-    folder = root / key(spec)
+    return _open(root / key(spec), built_by)
+
+
+def _open(folder: Path, built_by: dict[str, str] | None) -> Entry | None:
     try:
         record = json.loads((folder / "entry.json").read_text())
         current = record["version"] == VERSION and record["toolchain"] == built_by
@@ -75,8 +86,9 @@ def get(spec: Spec) -> Entry:
             f"compiling {spec} needs the CuTe DSL: install this package with its `kernels` extra, "
             "or set FLASH_LADDER_BUNDLE to a folder made by `flash-ladder bundle`"
         )
-    root = directory()
-    return find(spec, root, toolchain()) or _build(spec, root)
+    root, name = directory(), key(spec)
+    found = (_open(place / name, toolchain()) for place in (root, _users_own(root), *_unshared))
+    return next(filter(None, found), None) or _build(spec, root)
 
 
 def _build(spec: Spec, root: Path) -> Entry:
@@ -84,10 +96,16 @@ def _build(spec: Spec, root: Path) -> Entry:
 
     _log.info("compiling %s", spec)
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
+        folder = Path(scratch, "new")
+        folder.mkdir()
         facts = compiler.build(compiler.configure(spec), folder)
+        entry = Entry(folder.rename(folder.with_name(key(spec))), facts)
+        if not fingerprint.matches_the_files(spec.kernel):
+            # Tools such as IPython's autoreload patch an edit into the imported functions, unseen
+            # by the fingerprint. So no other process gets a kernel that was built after an edit.
+            return put(spec, entry, _unshared_directory())
         try:
-            return put(spec, Entry(folder, facts), root)
+            return put(spec, entry, root)
         except OSError as error:
             raise KernelUnavailableError(
                 f"cannot write the kernel cache at {root} ({error}): set FLASH_LADDER_CACHE"
@@ -97,10 +115,10 @@ def _build(spec: Spec, root: Path) -> Entry:
 def put(
     spec: Spec, entry: Entry, root: Path, suffixes: tuple[str, ...] = ("so", "ptx", "cubin")
 ) -> Entry:
-    """Copy an entry's files under `root`, unless a good entry is there already."""
-    root.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=root, prefix=".writing-") as scratch:
-        new, target = Path(scratch, "new"), root / key(spec)
+    """Copy an entry's files under `root`, by the same name, unless a good entry is there."""
+    target = root / entry.folder.name
+    with _writing(root) as scratch:
+        new = scratch / "new"
         new.mkdir()
         for suffix in suffixes:
             shutil.copy(entry.file(suffix), new)
@@ -108,14 +126,53 @@ def put(
         record |= {"facts": entry.facts, "files": _checksums(new)}
         (new / "entry.json").write_text(json.dumps(record, indent=1))
 
-        # Other processes may be doing the same. Whichever good entry lands first is kept.
-        with (root / ".lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if find(spec, root, toolchain()) is None:
-                if target.exists():
-                    target.rename(Path(scratch, "old"))
-                new.rename(target)
-    return Entry(target, entry.facts)
+        if _is_ours(target) and not _open(target, toolchain()):
+            target.rename(scratch / "old")
+        try:
+            new.rename(target)
+        except OSError:  # a rename never replaces an entry, so whichever lands first is kept
+            if not target.exists():
+                raise
+    return _open(target, toolchain()) or _put_aside(spec, entry, root, suffixes)
+
+
+def _put_aside(spec: Spec, entry: Entry, root: Path, suffixes: tuple[str, ...]) -> Entry:
+    """The name is taken by another user's entry: damaged, unreadable or from another toolchain."""
+    if root == _users_own(root.parent):
+        raise PermissionError(f"{root / entry.folder.name} cannot be used or replaced")
+    return put(spec, entry, _users_own(root), suffixes)
+
+
+@contextlib.contextmanager
+def _writing(root: Path) -> Iterator[Path]:
+    """A scratch folder under `root`, which only one process of each user has at a time."""
+    root.mkdir(parents=True, exist_ok=True)
+    with (root / f".lock-{os.geteuid()}").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        # A live writer would hold the lock, so these were left by processes that were killed.
+        for leftover in filter(_is_ours, root.glob(".writing-*")):
+            shutil.rmtree(leftover, ignore_errors=True)
+        with tempfile.TemporaryDirectory(dir=root, prefix=".writing-") as scratch:
+            yield Path(scratch)
+
+
+def _is_ours(path: Path) -> bool:
+    try:
+        return path.lstat().st_uid == os.geteuid()
+    except FileNotFoundError:
+        return False
+
+
+def _users_own(root: Path) -> Path:
+    return root / f"user-{os.geteuid()}"
+
+
+def _unshared_directory() -> Path:
+    """A cache that lasts as long as this process."""
+    if not _unshared:
+        _unshared.append(Path(tempfile.mkdtemp(prefix="flash-ladder-")))
+        atexit.register(shutil.rmtree, _unshared[-1], ignore_errors=True)
+    return _unshared[0]
 
 
 def _checksums(folder: Path) -> dict[str, str]:

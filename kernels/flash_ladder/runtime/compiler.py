@@ -17,7 +17,7 @@ from cutlass import cute
 from flash_ladder.common.config import Config
 from flash_ladder.common.entry import Entry
 from flash_ladder.errors import KernelUnavailableError
-from flash_ladder.runtime import sources
+from flash_ladder.runtime import snapshot, sources
 from flash_ladder.runtime.spec import Spec
 
 _TRACING = threading.Lock()  # the DSL keeps what it is tracing in globals
@@ -39,6 +39,7 @@ def build(cfg: Config, folder: Path) -> dict[str, int]:
     function, arguments = entry_point(cfg)
     options = [*flags(cfg.spec.arch), "--keep-ptx", "--keep-cubin", "--dump-dir", str(folder)]
     with _TRACING:
+        snapshot.show_to_inspect()
         compiled = cute.compile(function, *arguments, options=shlex.join(options))
         export(compiled, folder / "kernel.o", "run")
     link([folder / "kernel.o"], folder / "kernel.so")
@@ -59,11 +60,13 @@ def export(compiled: Any, path: Path, name: str) -> None:
 
 def link(objects: Sequence[Path], library: Path) -> None:
     """Link the objects, and remove them."""
-    linker = shutil.which(os.environ.get("CC", "cc"))
-    if linker is None:
-        raise KernelUnavailableError("linking a kernel needs a C compiler: install gcc, or set CC")
+    linker, *options = shlex.split(os.environ.get("CC", "")) or ["cc"]
+    if shutil.which(linker) is None:
+        raise KernelUnavailableError(
+            f"linking a kernel needs a C compiler, and there is no {linker}: install gcc, or set CC"
+        )
     done = subprocess.run(
-        [linker, "-shared", "-o", library, *objects], capture_output=True, text=True
+        [linker, *options, "-shared", "-o", library, *objects], capture_output=True, text=True
     )
     if done.returncode:
         raise KernelUnavailableError(f"{linker} could not link the kernel:\n{done.stderr}")
