@@ -12,9 +12,8 @@ from markdown_tables import refreshed
 
 @pytest.mark.parametrize("page", stage_tables.PAGES, ids=lambda page: page.name)
 def test_tables_are_generated(page):
-    """A stale result is marked by `make tables`, and fails nothing."""
-    written, expected = page.read_text(encoding="utf-8"), refreshed(page, stage_tables.MAKERS)
-    assert written.replace(stage_tables.STALE, "") == expected.replace(stage_tables.STALE, "")
+    """After an edit to a kernel, record its results again, or let `make tables` mark them stale."""
+    assert page.read_text(encoding="utf-8") == refreshed(page, stage_tables.MAKERS)
 
 
 def test_a_changed_kernel_is_marked_stale(monkeypatch):
