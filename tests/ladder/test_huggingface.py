@@ -11,6 +11,8 @@ from torch.testing import assert_close
 import flash_ladder
 import flash_oracle
 from flash_ladder import UnsupportedError, dense_mask, huggingface
+from flash_ladder.huggingface import packing
+from flash_ladder.huggingface.pattern import Pattern
 
 transformers = pytest.importorskip("transformers")
 
@@ -146,15 +148,146 @@ def test_a_prompt_in_two_chunks(kind, rows):
     assert_same(torch.cat(chunks, 1)[mask.bool()], on_tokens(eager, inputs))
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2"])
-def test_packed_sequences_do_not_see_each_other(kind):
-    (ours, eager), tokens, lengths = twins(tiny(kind)), torch.randint(64, (1, 10)), [6, 1, 3]
-    positions = torch.cat([torch.arange(n) for n in lengths])[None]
-    offsets = {"cu_seq_lens_q": torch.tensor([0, 6, 7, 10])}
-    alone = torch.cat([eager(part).logits for part in tokens.split(lengths, 1)], 1)
-    assert_same(ours(tokens, position_ids=positions, use_cache=False, **offsets).logits, alone)
-    with pytest.raises(UnsupportedError, match="use_cache=False"):
-        ours(tokens, position_ids=positions, use_cache=True, **offsets)
+def counting(*lengths, start=0):
+    return torch.cat([torch.arange(n) + start for n in lengths])[None]
+
+
+def one_by_one(eager, tokens, lengths):
+    return torch.cat([eager(part)[0] for part in tokens.split(lengths, 1)], 1)
+
+
+@pytest.mark.parametrize(
+    "extras",
+    [
+        {"use_cache": False},
+        {"use_cache": True},
+        {"attention_mask": torch.ones(1, 10)},
+        {"attention_mask": torch.ones(1, 1, 10, 10).tril().log(), "use_cache": False},
+        {"cu_seq_lens_q": torch.tensor([0, 6, 7, 10]), "use_cache": True},
+    ],
+)
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_packed_sequences_do_not_see_each_other(kind, extras):
+    (ours, eager), tokens = twins(tiny(kind)), torch.randint(64, (1, 10))
+    packed = ours(tokens, position_ids=counting(6, 1, 3), **extras).logits
+    assert_same(packed, one_by_one(eager, tokens, [6, 1, 3]))
+
+
+def test_packed_sequences_in_a_padded_batch_with_a_window():
+    (ours, eager), inputs = twins(tiny("gemma2")), batch(["..xxxxxxxx", "xxxxxxx..."])
+    positions = torch.tensor([[1, 1, 0, 1, 2, 3, 4, 5, 0, 1], [0, 0, 1, 2, 3, 4, 5, 0, 0, 0]])
+    alone = one_by_one(eager, inputs["input_ids"][inputs["input_ids"] > 0][None], [6, 2, 1, 6])[0]
+    assert_same(on_tokens(ours, inputs | {"position_ids": positions}), alone)
+    for offsets in ([0, 8, 10, 11, 20], [0, 6, 8, 9, 15]):  # counting the padding, and not
+        # RoPE depends only on distances, so the positions need not restart.
+        assert_same(on_tokens(ours, inputs | {"cu_seq_lens_q": torch.tensor(offsets)}), alone)
+
+
+def test_packed_sequences_after_cached_tokens():
+    (ours, eager), tokens = twins(tiny("llama")), torch.randint(64, (1, 9))
+    cache = transformers.StaticCache(config=ours.config, max_cache_len=12)
+    ours(tokens[:, :3], cache=cache)
+    packed = ours(tokens[:, 3:], position_ids=counting(5, 4)[:, 3:], cache=cache).logits
+    assert_same(packed, one_by_one(eager, tokens, [5, 4])[:, 3:])
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("kind", ["llama", "modernbert"])  # ModernBERT tells its layers nothing
+def test_packed_sequences_stay_apart_when_layers_are_recomputed(kind, reentrant):
+    (ours, eager), tokens = twins(tiny(kind, "AutoModel")), torch.randint(64, (1, 10))
+    ours.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
+    weights = torch.randn(10, 32)
+    (ours(tokens, torch.ones(1, 10), counting(6, 4))[0] * weights).mean().backward()
+    (one_by_one(eager, tokens, [6, 4]) * weights).mean().backward()
+    assert_same(*([p.grad for p in model.parameters()] for model in (ours, eager)))
+
+
+@pytest.mark.parametrize(
+    ("positions", "tokens", "starts"),
+    [
+        ([0, 1, 2, 0, 0, 1], "xxxxxx", [3, 4]),
+        ([0, 0, 1, 2, 3, 4], "xxxxxx", [1]),
+        ([7, 8, 9, 0, 1, 2], "xxxxxx", [3]),  # the first sequence was cut
+        ([0, 1, 5, 0, 1, 2], "xxxxxx", [3]),
+        ([2, 3, 2, 2, 3, 1], "xxxxx.", [2, 3]),  # RoBERTa, packed
+        ([2, 3, 4, 1, 1, 1], "xxxxxx", []),  # RoBERTa's padding, with no mask
+        ([1, 1, 1, 2, 3, 4], "xxxxxx", []),
+        ([1, 1, 0, 1, 2, 3], "..xxxx", []),
+        ([0, 0, 0, 1, 2, 3], "..xxxx", []),
+        ([0, 1, 0, 0, 2, 3], "xx..xx", []),
+        ([0, 1, 2, 0, 0, 0], "xxx...", []),
+        ([0, 1, 2, 7, 8, 9], "xxxxxx", []),
+        ([0, 0, 0, 0, 2, 3], "xxxxxx", []),  # the patches of an image share a time
+        ([0, 0, 0, 0, 0, 0], "xxxxxx", []),
+        ([[[0, 1, 0, 1, 2, 3]]] * 3, "xxxxxx", []),  # multimodal RoPE
+        ([[[0, 1, 2, 3, 0, 1]]] + [[[0, 1, 0, 1, 0, 1]]] * 3, "xxxxxx", [4]),
+    ],
+)
+def test_which_positions_are_packing(positions, tokens, starts):
+    is_token = batch([tokens])["attention_mask"].bool()
+    pattern = Pattern((1, 6, 6), torch.device("cpu"), None, 0, is_token)
+    found = packing.starts(pattern, {"position_ids": torch.atleast_2d(torch.tensor(positions))})
+    assert ([] if found is None else found[0].nonzero().flatten().tolist()) == starts
+
+
+@pytest.mark.parametrize(
+    ("offsets", "message"),
+    [
+        ({"cu_seq_lens_q": [0, 2, 5]}, "number of tokens, 6"),
+        ({"cu_seq_lens_q": [0, 4, 2, 6]}, "must rise from 0"),
+        ({"cu_seq_lens_q": [0, 2, 6], "cu_seq_lens_k": [0, 3, 6]}, "cu_seq_lens_k differs"),
+    ],
+)
+def test_bad_offsets_are_refused(offsets, message):
+    ours, _ = twins(tiny("llama"))
+    with pytest.raises(ValueError, match=message):
+        ours(torch.ones(1, 6).long(), **{name: torch.tensor(o) for name, o in offsets.items()})
+
+
+@pytest.mark.parametrize("padding", ["none", "left"])
+def test_layers_that_share_keys_and_get_only_the_last_queries(padding):
+    kinds = ["sliding_attention", "full_attention"] * 2
+    sizes = {"vocab_size_per_layer_input": 64, "global_head_dim": 8, "sliding_window": 4}
+    model = tiny(
+        "gemma4_text", num_hidden_layers=4, num_kv_shared_layers=2, layer_types=kinds, **sizes
+    )
+    (ours, eager), inputs = twins(model), batch(PADDING[padding])
+    assert_same(ours(**inputs, logits_to_keep=3).logits, eager(**inputs).logits[:, -3:])
+    assert_same(generated(ours, inputs, cache_implementation="static"), generated(eager, inputs))
+    tokens = torch.randint(64, (1, 9))
+    packed = ours(tokens, position_ids=counting(7, 2), logits_to_keep=4).logits
+    assert_same(packed, one_by_one(eager, tokens, [7, 2])[:, -4:])
+
+
+def test_a_layer_with_no_mask_sees_every_key_unless_it_is_marked_causal():
+    attend = transformers.AttentionInterface()[huggingface.register(oracle=True)]
+    layer, (q, k, v) = torch.nn.Module(), torch.randn(3, 1, 2, 5, 8)
+    wanted = torch.nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2)
+    assert_same(attend(layer, q, k, v, None)[0], wanted)
+    layer.is_causal = True
+    with pytest.raises(UnsupportedError, match="marked causal, but the model gave it no mask"):
+        attend(layer, q, k, v, None)
+
+
+def test_queries_that_see_nothing_get_what_eager_attention_gives_them():
+    (ours, eager), inputs = twins(tiny("llama")), batch(PADDING["left"])
+    assert_same(ours(**inputs).logits, eager(**inputs).logits)
+
+
+@pytest.mark.parametrize("flag", [False, True])
+def test_a_model_can_ask_for_determinism_but_not_turn_it_off(flag, monkeypatch):
+    asked = set()
+
+    def attention(q, k, v, deterministic=None, **options):
+        asked.add(deterministic)
+        return flash_oracle.attention(q, k, v, **options)
+
+    model = tiny("modernbert", "AutoModel", deterministic_flash_attn=flag)
+    monkeypatch.setattr(flash_ladder, "attention", attention)
+    for oracle in (False, True):
+        twins(model, oracle)[0](torch.ones(1, 3).long())
+    assert asked == {flag or None}
 
 
 @pytest.mark.parametrize("padding", PADDING)
@@ -193,13 +326,39 @@ def test_a_mask_is_read_once_for_all_layers_unless_it_changes(monkeypatch):
 
     embeddings = torch.empty(2, 9, 0)
     make = transformers.masking_utils.create_causal_mask
-    mask = make(ours.config, embeddings, inputs["attention_mask"], None).fill_(True)
+    mask = make(ours.config, embeddings, inputs["attention_mask"], None).fill_(0)
     tokens = inputs["input_ids"]
     assert_same(ours(tokens, mask).logits, eager(tokens, torch.zeros(mask.shape)).logits)
 
 
-def test_a_compiled_model():
-    (ours, eager), inputs = twins(tiny("llama", num_hidden_layers=1)), batch(PADDING["left"])
+@pytest.mark.parametrize("padding", ["none", "left"])
+def test_a_mask_acts_as_eager_attentions(padding):
+    make, is_token = transformers.masking_utils.create_causal_mask, batch(PADDING[padding])
+    for use in (
+        lambda mask: torch.ones(9) + mask,
+        lambda mask: torch.cat([mask, mask], dim=-1),
+        lambda mask: mask[:, :, -4:, :].clone(),
+        lambda mask: mask[:, :, 2:5, :7],
+        lambda mask: mask.to(torch.float64),
+        lambda mask: torch.add(torch.ones(9), other=mask.contiguous().to("cpu")),
+    ):
+        ours, eager = (
+            make(model.config, torch.empty(2, 9, 0), is_token["attention_mask"], None)
+            for model in twins(tiny("llama", num_hidden_layers=0))
+        )
+        assert torch.equal(use(ours), use(eager))
+
+
+def test_an_unpadded_causal_mask_is_never_stored(monkeypatch):
+    monkeypatch.setattr(Pattern, "dense", lambda _: pytest.fail("the mask was built"))
+    (ours, _), inputs = twins(tiny("llama", num_hidden_layers=1)), batch(PADDING["none"])
+    generated(ours, inputs)
+    torch.compile(ours, backend="eager")(**inputs)
+
+
+@pytest.mark.parametrize("padding", ["none", "left"])
+def test_a_compiled_model(padding):
+    (ours, eager), inputs = twins(tiny("llama", num_hidden_layers=1)), batch(PADDING[padding])
     assert_same(on_tokens(torch.compile(ours, backend="eager"), inputs), on_tokens(eager, inputs))
 
 
@@ -227,9 +386,9 @@ def test_what_cannot_be_expressed_is_refused():
             tiny(kind, implementation=name).eval()(tokens, output_attentions=True)
     with pytest.raises(UnsupportedError, match="position_bias"):
         tiny("t5", "AutoModelForTextEncoding", name).eval()(tokens)
-    for kind in ("bloom", "trocr"):
+    for kind in ("bloom", "trocr", "git", "gpt_neo"):
         with pytest.raises(UnsupportedError, match="attention code of its own"):
-            tiny(kind, implementation=name).eval()(tokens)
+            tiny(kind, implementation=name, attention_types=[[["global"], 2]]).eval()(tokens)
 
 
 def test_transformers_is_not_imported_until_it_is_needed():

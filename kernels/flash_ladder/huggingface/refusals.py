@@ -1,0 +1,66 @@
+"""Refuse, by name, the models and the layers that the kernels cannot serve."""
+
+import functools
+import sys
+from typing import Any
+
+from flash_ladder.errors import UnsupportedError
+
+# What some models pass that changes the result, and that no kernel takes.
+_LACKING = ("position_bias", "sinks", "indices", "block_indices", "head_mask", "block_table")
+_OWN_CODE = "the model has attention code of its own"
+
+
+def refusal(name: str, reason: object) -> UnsupportedError:
+    """Make the error that says why the model or layer called `name` cannot use the kernels."""
+    return UnsupportedError(f'{name}: {reason}. Use attn_implementation="eager".')
+
+
+def check_layer(dropout: float, extras: dict[str, Any]) -> None:
+    """Refuse the arguments of an attention layer that would otherwise be dropped."""
+    if dropout:
+        raise UnsupportedError(
+            f"the kernels have no attention dropout, but the model asks for {dropout} "
+            "(set it to 0 in the config, or call model.eval())"
+        )
+    if extras.get("output_attentions") or "attentions" in _being_recorded():
+        raise UnsupportedError("output_attentions needs P, which is never stored")
+    if names := [name for name in _LACKING if extras.get(name) is not None]:
+        raise UnsupportedError(f"the model passes {names[0]}, which no kernel takes")
+
+
+def check_config(config: Any) -> None:
+    """Refuse a model that asks for a mask, but would never call a registered attention function."""
+    if not all(model._can_set_attn_implementation() for model in _models_of(config.__class__)):
+        raise refusal(config.model_type, _OWN_CODE)
+
+
+def fill_class_tables(model_class: type, name: str) -> None:
+    """Refuse the parts of a model that look up their attention class by the implementation's name.
+
+    Their tables lack `name`, so they would raise a bare KeyError. Each gets an entry that says why.
+    Only a part that reads a table is refused, so the rest of a model can still use the kernels.
+    """
+    for base in model_class.__mro__:
+        for table in getattr(sys.modules.get(base.__module__), "__dict__", {}).values():
+            if type(table) is dict and isinstance(table.get("eager"), type):
+                table.setdefault(name, functools.partial(_refuse_class, table["eager"]))
+
+
+def _refuse_class(eager_class: type, *_: Any, **__: Any) -> None:
+    raise refusal(eager_class.__name__, _OWN_CODE)
+
+
+@functools.cache
+def _models_of(config_class: type) -> list[Any]:
+    """Find the model classes that take a config class. They are in the file beside it."""
+    module = sys.modules.get(config_class.__module__.replace("configuration_", "modeling_"))
+    classes = [each for each in getattr(module, "__dict__", {}).values() if isinstance(each, type)]
+    return [each for each in classes if getattr(each, "config_class", None) is config_class]
+
+
+def _being_recorded() -> dict[str, Any]:
+    """The outputs that transformers is collecting by hooks. GPT-2 tells its attention no more."""
+    capturing = sys.modules.get("transformers.utils.output_capturing")
+    collector = getattr(capturing, "_active_collector", None)
+    return (collector and collector.get()) or {}
