@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from .blocks import Block, blocks
-from .forward import attend, modify, scaled_scores, scores, soft_cap
+from .forward import modify, probabilities, scaled_scores, scores, soft_cap
 from .problem import Problem
 
 
@@ -113,15 +113,15 @@ def attention_backward(
     sum_odo = problem.full(problem.lse_shape, 0)
 
     for block in blocks(problem):
-        if out is None or lse is None:
-            O, L = attend(block)
-        if out is not None:
-            O = out[block.q_at].double()
+        # P comes from the softmax if it can: beside a score of -1e30, no LSE holds the row's sum.
+        S = scores(block)
+        P, L = probabilities(block, S)
+        O = (P @ block.V) * block.v_descale if out is None else out[block.q_at].double()
         if lse is not None:
             L = lse[block.lse_at].double()[..., None]
+            P = recompute(S.masked_fill(~block.mask, -math.inf), L)
         dO, dLSE = dout[block.q_at].double(), dlse[block.lse_at][..., None]
 
-        P = recompute(scores(block).masked_fill(~block.mask, -math.inf), L)
         _, sum_OdO, dS = score_gradients(block, P, O, dO, dLSE)
         dQ, dK, dV = input_gradients(block, P, dS, dO)
 

@@ -54,11 +54,11 @@ class Block:
 
     @cached_property
     def K(self) -> Tensor:
-        return self.problem.k[self.k_at].to(self.dtype)
+        return self._without_evicted(self.problem.k[self.k_at].to(self.dtype))
 
     @cached_property
     def V(self) -> Tensor:
-        return self.problem.v[self.k_at].to(self.dtype)
+        return self._without_evicted(self.problem.v[self.k_at].to(self.dtype))
 
     @cached_property
     def scale(self) -> Tensor:
@@ -99,6 +99,13 @@ class Block:
     def reachable_keys(self) -> range:
         """The keys that the causal and window masks leave to at least one of the rows."""
         return self.band.keys_of(int(self.rows[0]), int(self.rows[-1]), self.len_k)
+
+    def _without_evicted(self, keys: Tensor) -> Tensor:
+        """Clear NaN and inf from keys behind every query's window: a server frees their pages."""
+        first_seen = self.band.offset - self.band.left
+        if first_seen <= 0:
+            return keys
+        return keys.masked_fill((self.cols < first_seen)[:, None] & ~keys.isfinite(), 0)
 
     def _per_head(self, descale: Tensor) -> Tensor:
         values = descale[self.sequences[:, None], self.heads // self.problem.group]

@@ -42,7 +42,7 @@ class ForwardStep:
     cols: Tensor
     S: Tensor  # masked, in units of log2
     P: Tensor  # exp2(S - row_max), before it is rounded
-    row_max: Tensor  # the largest S so far
+    row_max: Tensor  # the largest S so far, in the same units
     row_sum: Tensor  # the sum of exp2(S - row_max) so far
     acc: Tensor  # the sum of exp2(S - row_max) @ V so far
     rescale: Tensor  # what the old row_sum and acc were multiplied by
@@ -92,28 +92,27 @@ def _online_softmax(
 ) -> Generator[ForwardStep, None, tuple[Tensor, Tensor]]:
     """One tile of queries meets the keys, and never holds more than one tile of S."""
     # Start as if one key had been seen: the sink, whose value is zero. It is -inf if there is none.
-    row_max = queries.sink * _LOG2_E
-    row_sum = torch.exp2(row_max - _finite(row_max))
+    row_max = queries.sink
+    row_sum = _exp(row_max - _finite(row_max))
     acc = row_sum.new_zeros((*row_sum.shape[:-1], queries.problem.dim_v))
 
     for tile in _key_tiles(queries, tile_k):
-        S = _log2_scores(tile)
+        S = _masked_scores(tile)
 
-        # Subtracting the maximum keeps exp2 in range. When it rises, shrink what came before.
+        # Subtracting the maximum keeps exp2 in range. When it rises, rescale what came before.
         new_max = torch.maximum(row_max, S.amax(-1, keepdim=True))
-        rescale = torch.exp2(row_max - _finite(new_max))
+        rescale = _exp(row_max - _finite(new_max))
         row_max = new_max
-        P = torch.exp2(S - _finite(row_max))
+        P = _exp(S - _finite(row_max))
 
         row_sum = row_sum * rescale + P.sum(-1, keepdim=True)
         acc = acc * rescale + precision.round_P(P) @ tile.V
-        yield ForwardStep(
-            tile.sequences, tile.rows, tile.cols, S, P, row_max, row_sum, acc, rescale
-        )
+        place = tile.sequences, tile.rows, tile.cols
+        yield ForwardStep(*place, S * _LOG2_E, P, row_max * _LOG2_E, row_sum, acc, rescale)
 
     # Divide once, at the end. A row that saw no key has row_sum = 0: out is 0 and LSE is -inf.
     O = acc * queries.v_descale / row_sum.masked_fill(row_sum == 0, 1)
-    return O, (row_max + torch.log2(row_sum)) / _LOG2_E
+    return O, row_max + torch.log(row_sum)
 
 
 @torch.no_grad()
@@ -146,7 +145,7 @@ def backward_steps(
         sum_OdO = (out[whole.q_at].to(wide) * all_dO).sum(-1, keepdim=True)
         sum_odo[whole.lse_at] = sum_OdO[..., 0]
         dsink += sink_gradient(whole, all_lse, sum_OdO, dLSE)
-        lse_log2, row_term = _finite(all_lse) * _LOG2_E, sum_OdO - dLSE
+        LSE, row_term = _finite(all_lse), sum_OdO - dLSE
 
         # The loops swap: a thread block keeps one tile of keys, and the queries stream past.
         for cols in whole.cols.split(tile_k) if whole.len_k else ():
@@ -154,8 +153,8 @@ def backward_steps(
             dK, dV = torch.zeros_like(keys.K), torch.zeros_like(keys.V)
             for tile in _query_tiles(keys, tile_q):
                 rows, dO = tile.rows, all_dO[:, :, tile.rows]
-                S = _log2_scores(tile)
-                P = torch.exp2(S - lse_log2[:, :, rows])  # LSE is known: no running maximum
+                S = _masked_scores(tile)
+                P = _exp(S - LSE[:, :, rows])  # LSE is known: no running maximum
                 dP = (dO @ keys.V.mT) * keys.v_descale
                 dS = P * (dP - row_term[:, :, rows]) * score_slope(tile)
 
@@ -163,7 +162,7 @@ def backward_steps(
                 dK = dK + rounded(dS, narrow).mT @ tile.Q
                 dQ = rounded(dS, narrow) @ keys.K
                 dq[tile.q_at] += dQ * tile.scale  # other thread blocks add here too: an atomic add
-                yield BackwardStep(tile.sequences, rows, cols, S, P, dP, dS, dQ, dK, dV)
+                yield BackwardStep(tile.sequences, rows, cols, S * _LOG2_E, P, dP, dS, dQ, dK, dV)
 
             # The heads of a group add into the KV head that they share.
             dk.index_put_(keys.k_at, dK * keys.scale, accumulate=True)
@@ -232,9 +231,17 @@ def _query_tiles(keys: Block, tile_q: int) -> Iterator[Block]:
             yield tile
 
 
-def _log2_scores(tile: Block) -> Tensor:
-    """Masked scores times log2(e), because the hardware's exponential is exp2."""
-    return (scores(tile) * _LOG2_E).masked_fill(~tile.mask, -math.inf)
+def _masked_scores(tile: Block) -> Tensor:
+    return scores(tile).masked_fill(~tile.mask, -math.inf)
+
+
+def _exp(difference: Tensor) -> Tensor:
+    """The hardware's exponential is exp2, so the exponent is multiplied by log2(e).
+
+    Subtract the maximum first. At a score of 1e10, rounding `score * log2(e)` moves it by hundreds,
+    which is fatal unless the maximum moves alike. At fp32's lowest number, the product overflows.
+    """
+    return torch.exp2(difference * _LOG2_E)
 
 
 def _finite(row_max: Tensor) -> Tensor:

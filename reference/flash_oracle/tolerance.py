@@ -24,6 +24,10 @@ from .forward import modify, probabilities, scaled_scores, soft_cap
 from .precision import E4M3, Precision
 from .problem import Problem
 
+# The relative error left in P and in its sum once the errors that a whole row shares have
+# cancelled. It is what fp32 leaves at scores of about 1,000.
+_RESIDUE = 2**-12
+
 
 @dataclass(frozen=True, eq=False)
 class Expected:
@@ -82,6 +86,7 @@ class _Forward:
     capped_error: Tensor
     lse_error: Tensor
     P_error: Tensor  # while P is still in the accumulator's format
+    recomputed_error: Tensor  # the same for the backward's P, which comes from the saved LSE
     P_underflow: Tensor
     PV_error: Tensor  # relative, for each row: rounding P, and adding up P @ V
     O_error: Tensor
@@ -158,21 +163,56 @@ def _forward(block: Block, hardware: _Hardware) -> _Forward:
 
     # Subtracting the scaled maximum, then exp2 and log2: a few roundings at the size of LSE.
     row_error = 4 * add * (lse.abs().nan_to_num(posinf=0) + 8)
-    S_error = (S_error + row_error).masked_fill_(hidden, 0).clamp_(max=64)
-    lse_error = (P * S_error.expm1()).sum(-1, keepdim=True).log1p() + 2 * row_error
-    lse_error += add * keys / 8 + hardware.exp * P.norm(dim=-1, keepdim=True)
-    P_error = P * (S_error + lse_error).expm1()
+    S_error = (S_error + row_error).masked_fill_(hidden, 0)
+    sum_error = add * keys / 8 + hardware.exp * P.norm(dim=-1, keepdim=True)
+    lse_error = _shift_of_lse(P, S_error) + 2 * row_error + sum_error
+    # However coarse the scores are, a weight is between 0 and 1, and so is off by at most 1.
+    P_error = recomputed_error = (P * (S_error + lse_error).clamp_(max=700).expm1_()).clamp_(max=1)
+
+    sink_weight = recompute(block.sink, lse)
+    if len(block.cols) and (lse_error > _RESIDUE).any():
+        tied = _tied_rows(block, S, capped, hidden) & (sink_weight == 0)
+        P_error = torch.where(tied, torch.minimum(P_error, P * (_RESIDUE + sum_error)), P_error)
 
     # P is rounded while its largest entry is 1, or more if the running maximum lags.
-    largest = torch.cat([P, recompute(block.sink, lse)], dim=-1).amax(-1, keepdim=True)
+    largest = torch.cat([P, sink_weight], dim=-1).amax(-1, keepdim=True)
     P_underflow = torch.minimum(P, largest * hardware.lost)
     PV_error = unit(operand) + add * (keys + 8) + hardware.dot * keys.clamp(max=128)
     weight_error = P_error + P_underflow + PV_error * (P + P_error)
     O = (P @ block.V) * block.v_descale
     O_error = (weight_error @ block.V.abs()) * block.v_descale.abs()
-    return _Forward(
-        P, O, lse, capped, capped_error, lse_error, P_error, P_underflow, PV_error, O_error
-    )
+    if len(block.cols):
+        rounding = 2 * PV_error + keys * hardware.lost + _RESIDUE
+        O_error = torch.minimum(O_error, _reach_of_V(block, O, rounding))
+    errors = lse_error, P_error, recomputed_error, P_underflow, PV_error, O_error
+    return _Forward(P, O, lse, capped, capped_error, *errors)
+
+
+def _shift_of_lse(P: Tensor, S_error: Tensor) -> Tensor:
+    """How far LSE moves if every score rises by its error: `log(sum(P * exp(S_error)))`."""
+    if S_error.shape[-1] == 0:
+        return P.sum(-1, keepdim=True)
+    beyond_exp = (S_error.amax(-1, keepdim=True) - 64).clamp(min=0)
+    return (P * S_error.clamp(max=64).expm1_()).sum(-1, keepdim=True).log1p() + beyond_exp
+
+
+def _tied_rows(block: Block, S: Tensor, capped: Tensor, hidden: Tensor) -> Tensor:
+    """Rows in which a kernel gets one and the same score for each key, so its error cancels in P.
+
+    Either the keys are all equal, or `score_mod` added a number that swamps what they differ by.
+    """
+    equal_keys = block.K.eq(block.K[..., :1, :]).flatten(-2).all(-1)[..., None, None]
+    swamped = capped.abs() < 2**-54 * S.abs()
+    top = S.masked_fill(hidden, -math.inf).amax(-1, keepdim=True)
+    return (hidden | (top == S) & (equal_keys | swamped)).all(-1, keepdim=True)
+
+
+def _reach_of_V(block: Block, O: Tensor, rounding: Tensor) -> Tensor:
+    """The most that any weights could move O: it is an average of V, and of the sink's zero."""
+    low, high = (block.V * block.v_descale).aminmax(dim=-2, keepdim=True)
+    if block.problem.options.sink is not None:
+        low, high = low.clamp(max=0), high.clamp(min=0)
+    return torch.maximum(high - O, O - low) + rounding * torch.maximum(high, -low)
 
 
 def _capped_scores(block: Block, hardware: _Hardware) -> tuple[Tensor, Tensor]:
@@ -231,12 +271,13 @@ def _backward(
     rounding = (u * forward.O.abs() + tiny).mul(dO.abs()).sum(-1, keepdim=True)
     if saved_O is not None:
         drift = torch.fmin(drift, ((saved_O - forward.O) * dO).sum(-1, keepdim=True).abs())
-    sum_error = drift + rounding + (forward.P_error * dP.abs() + P * dP_error).sum(-1, True)
+    sum_error = drift + rounding + (forward.recomputed_error * dP.abs()).sum(-1, True)
+    sum_error += (P * dP_error).sum(-1, True)
     sum_error += add * ((P * dP.abs()).sum(-1, True) * len(block.cols) / 8 + 4 * dLSE.abs())
 
     # dS is rounded for the tensor cores, and may be made from a P that was rounded already.
     slope = score_slope(block)
-    P_error = forward.P_error + u * P + P.clamp(max=tiny)
+    P_error = forward.recomputed_error + u * P + P.clamp(max=tiny)
     gap = (dP - sum_OdO + dLSE).abs_()
     dS_error = (P_error * gap + (P + P_error) * dP_error) * slope.abs()
     if cap := problem.options.softcap:
@@ -260,7 +301,7 @@ def _backward(
         dV_error += (u * (dV.abs() + dV_error)).clamp(min=tiny)
 
     dsink = sink_gradient(block, forward.lse, sum_OdO, dLSE)
-    relative = forward.lse_error.expm1() + add * (problem.batch * block.len_q + 8)
+    relative = forward.lse_error.clamp(max=64).expm1() + add * (problem.batch * block.len_q + 8)
     term_error = sum_error * (1 + relative) + (dLSE - sum_OdO).abs() * relative
     dsink_error = (recompute(block.sink, forward.lse) * term_error).sum((0, 2, 3))
     return {

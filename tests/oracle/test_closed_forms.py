@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import flash_oracle
 from flash_oracle import tiled
+from flash_oracle.conformance.mods import MASK_BIASES
 
 INF, LN2 = math.inf, math.log(2)
 
@@ -98,6 +99,61 @@ def test_scores_far_below_zero(attention):
     out, lse = attention(q, k, v)
     assert out[0, 0, 0, 0].item() == pytest.approx(32.5)
     assert lse.item() == pytest.approx(-229376 / math.sqrt(128) + math.log(64), abs=1e-9)
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_one_token_with_a_huge_score(attention, dim):
+    q, k, v = (torch.full((1, 1, 1, dim), 133120.0).bfloat16().requires_grad_() for _ in range(3))
+    out, lse = attention(q, k, v)
+    assert out.unique().tolist() == [133120]
+    assert lse.item() == pytest.approx(133120**2 * math.sqrt(dim), rel=2e-7)
+    out.sum().backward()
+    assert [t.grad.unique().tolist() for t in (q, k, v)] == [[0], [0], [1]]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("value", [100, 1000, 50_000])
+def test_huge_equal_scores_give_the_mean_of_v(attention, dtype, value):
+    q, k, v = (t.to(dtype) for t in ramp(96, 96))
+    q, k = q + value, k + value
+    out, lse = attention(q, k, v)
+    assert out.flatten().tolist() == pytest.approx([48.5] * out.numel())
+    score, sum_of_64 = 8 * q.max().item() ** 2, 64 * 2**-24
+    assert lse[0, 0, 0].item() == pytest.approx(score + math.log(96), rel=sum_of_64)
+
+
+@pytest.mark.parametrize("bias", MASK_BIASES.values(), ids=MASK_BIASES)
+def test_a_mask_written_as_a_bias(attention, bias):
+    def score_mod(score, b, h, i, j):
+        masked = ((i == 0) & (j >= 40)) | ((i == 1) & (j < 70)) | (i == 2)
+        return torch.where(masked, score + bias, score)
+
+    q, k, v = (t.bfloat16().requires_grad_() for t in ramp(3, 100))
+    out, lse = attention(q, k, v, score_mod=score_mod)
+    assert out[0, :, 0, 0].tolist() == pytest.approx([20.5, 85.5, 50.5])
+    assert lse[0, 0].tolist() == pytest.approx([math.log(40), math.log(30), bias + math.log(100)])
+    out.sum().backward()
+    assert all(t.grad.isfinite().all() for t in (q, k, v))
+
+
+@pytest.mark.parametrize("bias", MASK_BIASES.values(), ids=MASK_BIASES)
+def test_the_written_backward_of_a_row_that_is_all_bias(bias):
+    q, k, v = ramp(1, 100)
+    grads = flash_oracle.attention_backward(q + 1, q, k, v, score_mod=lambda s, *at: s + bias)
+    assert_close(grads.dv, torch.full_like(v, 1 / 100))
+
+
+def test_pages_behind_the_window_are_never_used(attention):
+    q, k, v = ramp(4, 608)
+    pool_k, pool_v = (torch.cat([t, t[:, :16] * math.nan], 1).view(39, 16, 1, 64) for t in (k, v))
+    table = torch.arange(38, dtype=torch.int32)[None]
+    table[0, :31] = 38  # the first query sees keys 504 to 604
+    options = {"window": (100, 0), "page_table": table}
+    out, lse = attention(q.requires_grad_(), pool_k, pool_v, **options)
+    assert out[0, :, 0, 0].tolist() == pytest.approx([555, 556, 557, 558])
+    assert lse[0, 0].tolist() == pytest.approx([math.log(101)] * 4)
+    assert not torch.autograd.grad(out.sum(), q)[0].any()
+    assert_close(flash_oracle.trace(q, pool_k, pool_v, **options).out, out)
 
 
 def test_nan_in_unused_keys_changes_nothing(attention):

@@ -8,6 +8,7 @@ import torch
 
 import flash_oracle
 from flash_oracle import compare, tiled
+from flash_oracle.conformance import Case, cases
 
 
 def gaussian(len_q, len_k, batch=1, heads=1, heads_kv=1, dim=64):
@@ -62,6 +63,27 @@ def test_one_key_of_4096_and_an_ignored_sink_show_in_lse():
     dropped = compare(tiled.attention(q, k[:, :-1], v[:, :-1]), q, k, v)
     assert dropped.diagnosis.causes == ("last key dropped",)
     assert "sink ignored" in str(compare(tiled.attention(q, k, v), q, k, v, sink=torch.ones(1)))
+
+
+@pytest.mark.parametrize(
+    ("case", "row"),
+    [
+        (Case(1, 1, inputs="all_133120"), (0, 0, 0)),
+        *((Case(96, 96, inputs=f"equal_{n}"), (0, 5, 0)) for n in (100, 1000, 50_000)),
+        *((case, (0, 1, 2)) for case in cases(families="additive_mask")),
+    ],
+)
+def test_huge_scores_leave_a_bound_that_can_fail(case, row):
+    call = case.build()
+    inputs = call.q, call.k, call.v
+    right = tiled.attention(*inputs, **call.options)[0]
+    assert compare(right, *inputs, **call.options)
+    # Beside -1e9, fp32 loses the scores and float64 keeps them, so any average of V will do.
+    slightly = [] if case.score_mod in ("minus_1e4", "minus_1e9", "lowest_fp16") else [1.02]
+    for factor in (math.nan, math.inf, 0, 2, *slightly):
+        out = right.clone()
+        out[row] *= factor
+        assert not compare(out, *inputs, **call.options), factor
 
 
 def damaged(where, **shape):

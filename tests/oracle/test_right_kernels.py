@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend
 
 import flash_oracle
 from flash_oracle import adapters, tiled
-from flash_oracle.conformance.mutants import Mutant
+from flash_oracle.conformance.mutants import MUTANTS, Mutant
 
 E4M3 = torch.float8_e4m3fn
 
@@ -32,16 +32,16 @@ LIBERTIES = {
         "_mma(acc * rescale, precision.round_P(P), tile.V)",
     ),
     "lazy rescale, approximate exp2 and tanh": (
-        "rescale = torch.exp2(",
-        "new_max = torch.where(new_max - row_max <= 8, row_max, new_max); rescale = torch.exp2(",
-        "P = torch.exp2(S - _finite(row_max))",
-        "P = torch.exp2(S - _finite(row_max)) * (1 + 2**-22)",
+        "rescale = _exp(",
+        "new_max = torch.where(new_max - row_max <= 5.55, row_max, new_max); rescale = _exp(",
+        "P = _exp(S - _finite(row_max))",
+        "P = _exp(S - _finite(row_max)) * (1 + 2**-22)",
         "cap * torch.tanh(S / cap)", "cap * torch.tanh(S / cap) * (1 + 2**-11)",
     ),
     "first tile to last, and a polynomial exp2": (
         "range(last, first - 1, -1)", "range(first, last + 1)",
-        "P = torch.exp2(S - _finite(row_max))",
-        "P = torch.exp2(S - _finite(row_max)); f = (S - _finite(row_max)).nan_to_num(0, 0, 0) % 1\n"
+        "P = _exp(S - _finite(row_max))",
+        "P = _exp(S - _finite(row_max)); f = P.log2().nan_to_num(0, 0, 0) % 1\n"
         "        P = P * (1 + 9e-5 * torch.sin(4 * math.pi * f) * (tile.cols % 4 == 0))",
     ),
     "sum_OdO from the exact O, and dS from a rounded P": (
@@ -76,9 +76,17 @@ def test_the_tiled_model_passes_every_case(dtype, tile_q, tile_k):
 def test_liberties_of_real_kernels(liberty, dtype):
     fn = Mutant(liberty, "", None, LIBERTIES[liberty]).build()
     families = ["basic", "scale", "softcap", "sink", "heads", "extremes", "bias", "long"]
+    families += ["additive_mask"]
     report = flash_oracle.check(fn, dtype, families=families, seed=1)
     assert report.passed, report
     assert not report.advice
+
+
+def test_the_scale_in_an_fma_fails_only_where_it_overflows_or_vanishes():
+    fma = next(mutant for mutant in MUTANTS if mutant.fault.startswith("an FMA")).build()
+    for dtype in (torch.bfloat16, torch.float16):
+        report = flash_oracle.check(fma, dtype, families=["basic", "scale", "extremes"])
+        assert {failure.case.inputs for failure in report.failures} == {"all_133120", "equal_50000"}
 
 
 def test_the_reference_and_sdpa_pass():

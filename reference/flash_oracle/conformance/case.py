@@ -33,6 +33,7 @@ class Case:
     page_size: int = 16
     spare: int = 0  # unused rows: after each padded sequence, or after the last packed one
     unused: Literal["stale", "nan"] = "stale"  # what unused memory holds
+    evicted: bool = False  # pages wholly behind the window point at an unused page
     view: str | None = None  # a name in `storage.VIEWS`
 
     causal: bool = False

@@ -12,6 +12,7 @@ import torch
 from ..precision import E4M3
 from ..problem import DTYPES
 from .case import LEVELS, Case
+from .mods import MASK_BIASES
 
 Cases = Iterator[Case]
 
@@ -80,6 +81,7 @@ def window() -> Cases:
     yield marked(140, 270, window=(17, 40), level="quick")
     for sides in ((0, 0), (3, None), (None, 0), (None, 5), (0, 128), (127, 1), (1000, 1000)):
         yield marked(150, 150, window=sides)
+    yield marked(8, 8, causal=True, window=(3, None))
     yield marked(200, 70, window=(10, 90))  # the right side is longer than the keys
     yield marked(70, 200, window=(20, 3), align="top_left")
     yield marked(200, 70, window=(20, 3), align="top_left")
@@ -201,6 +203,18 @@ def extremes() -> Cases:
         yield Case(150, 150, inputs=inputs, causal=True, loss="out")
     yield Case(1, 64, dim=128, inputs="abyss")
     yield Case(70, 70, inputs="abyss", causal=True, scale=1.0)
+    # The row's maximum and the score in the exponent must be rounded alike.
+    for dim in (64, 128):
+        yield Case(1, 1, dim=dim, inputs="all_133120", loss="out")
+        yield Case(96, 96, dim=dim, inputs="equal_50000")  # its dK would overflow fp16
+    for inputs in ("equal_100", "equal_1000"):
+        yield Case(96, 96, inputs=inputs, loss="out")
+
+
+def additive_mask() -> Cases:
+    """A mask written as a large negative bias: on the last keys, the first keys and whole rows."""
+    for name in MASK_BIASES:
+        yield Case(20, 400, heads=3, inputs="offset", score_mod=name, loss="out")
 
 
 def bias() -> Cases:
@@ -224,8 +238,11 @@ def unused_nan() -> Cases:
     yield case(9, (32, 64, 96, 48), layout="padded", spare=32, level="quick")
     yield case(**_RAGGED, layout="padded", causal=True)
     yield case((144, 88, 12), (144, 88, 12), layout="packed", spare=2, level="quick")
+    yield case((144, 288, 512), (144, 288, 512), layout="packed", spare=2)
     for page_size in (32, 256):
         yield case(3, (40, 300), layout="paged", page_size=page_size, loss=None)
+    for len_q in (1, 150):  # decoding, and a chunk of prefill
+        yield case(len_q, 608, layout="paged", window=(100, 0), evicted=True, loss=None)
     yield Case(70, 70, inputs="masked_nan", causal=True)
 
 
@@ -255,6 +272,7 @@ def empty() -> Cases:
     yield _quick(8, 0, loss="out")
     yield Case(8, 0, sink=1.0)
     yield _quick((0, 120, 36, 0), (50, 78, 84, 30), layout="packed", loss="out")
+    yield Case((0, 120, 136, 0), (250, 178, 84, 307), layout="packed", causal=True, loss="out")
     yield Case((20, 9), (0, 40), layout="packed", causal=True, loss="out")
     yield Case(4, (0, 40), layout="padded", loss="out")
 
@@ -279,8 +297,8 @@ def e4m3_cache() -> Cases:
 
 _ALL: tuple[Callable[[], Cases], ...] = (
     *(basic, lengths, causal, window, heads, value_dim, scale, softcap, sink, mods, ragged, paged),
-    *(extremes, bias, gradients, unused_nan, views, call_order, empty, pairs, long),
-    *(e4m3, e4m3_cache),
+    *(extremes, additive_mask, bias, gradients, unused_nan, views, call_order, empty, pairs),
+    *(long, e4m3, e4m3_cache),
 )
 FAMILIES = {family.__name__: str(family.__doc__) for family in _ALL}
 

@@ -65,13 +65,14 @@ def _mutant(
 
 _BAND = "mask = self.band.allows(self.rows, self.cols)"
 _EDGES = "return cls(offset, left, 0 if options.causal else right)"
-_MASKED = "(scores(tile) * _LOG2_E).masked_fill(~tile.mask, -math.inf)"
+_MASKED = "scores(tile).masked_fill(~tile.mask, -math.inf)"
+_P = "P = _exp(S - _finite(row_max))"
 _ACC = "acc = acc * rescale + precision.round_P(P) @ tile.V"
-_LSE = "(row_max + torch.log2(row_sum)) / _LOG2_E"
-_START = "row_max = queries.sink * _LOG2_E"
+_LSE = "row_max + torch.log(row_sum)"
+_START = "row_max = queries.sink"
 _SCALE = "return descale * self.problem.scale"
 _DQ = "dq[tile.q_at] += dQ * tile.scale"
-_RECOMPUTED = "S = _log2_scores(tile)\n                P"
+_RECOMPUTED = "S = _masked_scores(tile)\n                P"
 
 # fmt: off
 MUTANTS = (
@@ -102,8 +103,8 @@ MUTANTS = (
     _mutant("tile count rounds down", "lengths", "last partial tile of keys dropped",
             _BAND, _BAND + " & (self.cols < self.len_k // 128 * 128)"),
     _mutant("zero-filled tail is not masked", "lengths", "padding past the last key is not masked",
-            "S = _log2_scores(tile)\n\n",
-            "S = _log2_scores(tile); n = len(tile.cols)\n"
+            "S = _masked_scores(tile)\n\n",
+            "S = _masked_scores(tile); n = len(tile.cols)\n"
             "        S = torch.nn.functional.pad(S, (0, (tile_k - n) * bool(tile.mask.all())))\n",
             _ACC, _ACC.replace("(P)", "(P[..., :n])")),
     _mutant("window's first tile is skipped", "window", None,
@@ -125,7 +126,7 @@ MUTANTS = (
     _mutant("default scale from V's dim", "value_dim", "scale taken from V's head dim",
             "self.dim**-0.5", "self.dim_v**-0.5"),
     _mutant("exp2 of natural-log scores", "basic", "exp2 without the factor log2(e)",
-            _MASKED, _MASKED.replace(" * _LOG2_E", "")),
+            "difference * _LOG2_E", "difference"),
     _mutant("softcap on unscaled scores", "softcap", "softcap applied before the scale",
             "cap * torch.tanh(S / cap)", "cap * block.scale * torch.tanh(S / block.scale / cap)"),
     _mutant("softcap is not read", "softcap", "softcap ignored",
@@ -141,7 +142,7 @@ MUTANTS = (
     _mutant("sink is not read", "sink", "sink ignored",
             _START, "row_max = torch.full_like(queries.sink, -math.inf)"),
     _mutant("sink stays in natural-log units", "sink", "sink lacks the factor log2(e)",
-            _START, "row_max = queries.sink"),
+            _START, _START + " / _LOG2_E"),
     _mutant("sink is scaled like a score", "sink", "sink multiplied by the scale",
             _START, _START + " * queries.problem.scale"),
     _mutant("acc is not rescaled", "extremes", "acc not rescaled when the maximum rises",
@@ -153,9 +154,15 @@ MUTANTS = (
             "row_max = new_max", "row_max = new_max; rescale[rescale > 2**-8] = 1"),
     _mutant("exp2 is taken before the maximum is subtracted", "extremes",
             "exp overflows: the row's maximum is not subtracted",
-            "P = torch.exp2(S - _finite(row_max))",
-            "P = torch.exp2(S - _finite(row_max) * (row_max < 0))"
-            " * torch.exp2(-_finite(row_max).clamp(min=0))"),
+            _P,
+            "P = _exp(S - _finite(row_max) * (row_max < 0))"
+            " * _exp(-_finite(row_max).clamp(min=0))"),
+    _mutant("an FMA subtracts a rounded maximum from an unrounded score", "extremes",
+            "the row's maximum and the score in the exponent are rounded differently",
+            _P, "P = torch.exp2((S.double() * _LOG2_E - _finite(row_max) * _LOG2_E).float())"),
+    _mutant("scores are multiplied by log2(e) first", "additive_mask",
+            "a score near the lowest number overflows when it is multiplied by log2(e)",
+            _MASKED, _MASKED + ".masked_fill((scores(tile) * _LOG2_E).isinf(), -math.inf)"),
     _mutant("maximum starts at 0", "extremes",
             "exp underflows: the running maximum does not start at -inf",
             "torch.maximum(row_max, S.amax(-1, keepdim=True))",
@@ -172,8 +179,7 @@ MUTANTS = (
     _mutant("out is 1% too large", "bias", "out is too large by a constant factor",
             "O = acc * queries", "O = 1.01 * acc * queries"),
     _mutant("LSE is left in base 2", "basic", "LSE is base 2",
-            _LSE, "row_max + torch.log2(row_sum)",
-            "_finite(all_lse) * _LOG2_E", "_finite(all_lse)"),
+            _LSE, f"({_LSE}) * _LOG2_E", "_finite(all_lse)", "_finite(all_lse) / _LOG2_E"),
     _mutant("LSE is stored in 16 bits", "basic", "LSE is rounded to 16 bits",
             _LSE, f"rounded({_LSE}, precision.result)"),
     _mutant("LSE of an empty row is +inf", "causal", "LSE of a row that sees no key is not -inf",
@@ -197,6 +203,8 @@ MUTANTS = (
             "O = acc * queries",
             "acc = acc + 0 * queries.problem.v.float().sum() * (queries.len_k % tile_k > 0)\n"
             "    O = acc * queries"),
+    _mutant("pages behind the window are read", "unused_nan", "NaN leaks from unused memory",
+            "if first_seen <= 0:", "if True:"),
     _mutant("unused rows of out are never written", "ragged", "unused rows are not cleared",
             "problem.out_shape, 0, precision.result", "problem.out_shape, 7, precision.result"),
     _mutant("inputs are taken to be contiguous", "views", "strides ignored",
@@ -228,16 +236,16 @@ MUTANTS = (
     _mutant("dK is 1% too small", "bias", "dk is too small by a constant factor",
             "dK * keys.scale,", "0.99 * dK * keys.scale,"),
     _mutant("dS lacks sum_OdO", "basic", "sum_OdO left out of dS",
-            "_LOG2_E, sum_OdO - dLSE", "_LOG2_E, -dLSE"),
+            "sum_OdO - dLSE", "-dLSE"),
     _mutant("gradient of LSE is dropped", "gradients", "dLSE ignored",
-            "_LOG2_E, sum_OdO - dLSE", "_LOG2_E, sum_OdO"),
+            "sum_OdO - dLSE", "sum_OdO"),
     _mutant("dS lacks the softcap's slope", "softcap", "softcap's slope left out of dS",
             "1 - (capped / options.softcap) ** 2 if", "1.0 if"),
     _mutant("backward recomputes S with no softcap", "softcap",
             "in the backward only: softcap ignored",
             _RECOMPUTED,
             "plain = replace(tile, problem=Problem(q, k, v, options | {'softcap': None}))\n"
-            "                tile = plain; S = _log2_scores(tile)\n                P"),
+            "                tile = plain; S = _masked_scores(tile)\n                P"),
     _mutant("dsink has the wrong sign", "sink", "dsink has the wrong sign",
             "dsink += sink_gradient", "dsink -= sink_gradient"),
 )

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from ..call import Call
+from ..masking import Band
+from ..options import Options
 from ..precision import E4M3, Precision
 from .case import Case
 from .mods import MASK_MODS, SCORE_MODS
@@ -93,6 +95,8 @@ def _lay_out(
             table = _page_table(used, case.page_size, generator)
             at = table[sequence, token // case.page_size], token % case.page_size
             shape = (table.numel() + 1, case.page_size)
+            if case.evicted:  # the pool's last page belongs to no sequence
+                table = table.masked_fill(_behind_window(case, table), table.numel())
             options |= {"page_table": table, "seqused_k": used}
         elif case.layout.startswith("packed"):
             at, shape = (torch.arange(len(token)),), (len(token) + case.spare,)
@@ -116,6 +120,14 @@ def _page_table(used: Tensor, page_size: int, generator: torch.Generator) -> Ten
     per_sequence = math.ceil(max(used.tolist(), default=0) / page_size) + 1
     pages = torch.randperm(len(used) * per_sequence, generator=generator)
     return pages.view(len(used), per_sequence).int()
+
+
+def _behind_window(case: Case, table: Tensor) -> Tensor:
+    """True for each page that ends before the first key that any query sees."""
+    options = Options(align=case.align or "bottom_right", window=case.window)
+    bands = (Band.of(options, *lengths) for lengths in zip(*case._lengths(), strict=True))
+    first_seen = torch.tensor([band.offset - band.left for band in bands])
+    return (torch.arange(table.shape[1]) + 1) * case.page_size <= first_seen[:, None]
 
 
 def _options(case: Case, generator: torch.Generator) -> dict[str, Any]:

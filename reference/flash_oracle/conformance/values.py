@@ -80,13 +80,25 @@ def _abyss(draft: Draft) -> None:
     draft.q[..., 0], draft.k[..., 0] = 448, -512
 
 
+def _equal(draft: Draft, value: float) -> None:
+    """Marked, with all of Q and K equal to `value`. Out is the mean of V, however huge S is."""
+    _marked(draft)
+    draft.q.fill_(value)
+    draft.k.fill_(value)
+
+
+def _all_equal(draft: Draft, value: float) -> None:
+    for tensor in (draft.q, draft.k, draft.v):
+        tensor.fill_(value)
+
+
 def _slope(draft: Draft, by: float) -> None:
     """The maximum rises in every tile, for a kernel that walks the keys one way."""
     draft.add_to_scores(by * (draft.progress - 0.5))
 
 
 def _spike(draft: Draft, at: float) -> None:
-    """One key towers over the rest, and every sum before it must shrink to nothing."""
+    """One key towers over the rest, and every sum before it must be rescaled to nothing."""
     is_spike = torch.arange(draft.k.shape[1]) == round(at * (draft.k.shape[1] - 1))
     draft.add_to_scores(30.0 * is_spike[:, None])
 
@@ -127,6 +139,10 @@ INPUTS: dict[str, Callable[[Draft], None]] = {
     "high": partial(_shifted, by=300),
     "low": partial(_shifted, by=-300),
     "abyss": _abyss,
+    "equal_100": partial(_equal, value=100),
+    "equal_1000": partial(_equal, value=1000),
+    "equal_50000": partial(_equal, value=50_000),
+    "all_133120": partial(_all_equal, value=133_120),
     "rising": partial(_slope, by=60),
     "falling": partial(_slope, by=-60),
     "creeping_up": partial(_slope, by=8),  # slower than a lazy rescale's threshold

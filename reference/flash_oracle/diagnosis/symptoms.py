@@ -9,6 +9,8 @@ from ..tolerance import Expected, unit
 from .evidence import Evidence
 
 _EXP_RANGE = 80  # exp overflows or vanishes in fp32 a little past this
+_COARSE = 2**24  # past this, neighbouring fp32 numbers are more than 1 apart
+_LOG2_RANGE = torch.finfo(torch.float32).max * math.log(2)  # times log2(e), more overflows
 
 
 def symptom(evidence: Evidence) -> str | None:
@@ -39,9 +41,14 @@ def _not_finite(evidence: Evidence, values: torch.Tensor) -> str | None:
     lse = evidence.answers["lse"].value.mT
     if evidence.of_keys or not len(values):
         return None
-    if not values.isfinite().all() and evidence.only_in(lse > _EXP_RANGE):
+    overflowed, vanished = not values.isfinite().all(), ((values == 0) | ~values.isfinite()).all()
+    if vanished and evidence.only_in(lse.isfinite() & (lse < -_LOG2_RANGE)):
+        return "a score near the lowest number overflows when it is multiplied by log2(e)"
+    if vanished and evidence.only_in((lse.abs() if overflowed else lse) > _COARSE):
+        subtracted = "the row's maximum" if evidence.name in ("out", "lse") else "LSE"
+        return f"{subtracted} and the score in the exponent are rounded differently"
+    if overflowed and evidence.only_in(lse > _EXP_RANGE):
         return "exp overflows: the row's maximum is not subtracted"
-    vanished = ((values == 0) | ~values.isfinite()).all()
     if vanished and evidence.only_in(lse < -_EXP_RANGE):
         return "exp underflows: the running maximum does not start at -inf"
     return None
