@@ -14,6 +14,19 @@ from course.timing_model import TICK, Signal, Start, Step, Wait
 
 GROUPS = (0, 1)
 _CHANNELS = ("Q", "K", "V", "keys", "queries")
+_UNTIMED = (
+    # Setting up, and working out places and views.
+    *("Exchange.open", "Share.of", "Shared.open", "Softmax.start", "maps.open", "O.close"),
+    *("block_idx", "warp_idx", "forward.consumers", "forward.registers", "wgmma.my_rows"),
+    *("order.tile", "tile.keys", "tile.visits", "keys.start", "transposed"),
+    *("visits.at", "visits(cfg.tile_q).at"),
+    *("backward.query_corners", "gradients.scores_by_key", "fragments.allocate"),
+    # Arithmetic that is small beside the exponentials.
+    *("O.fill", "fragments.zeros", "fragments.convert", "fragments.rounded", "softmax.rescale"),
+    *("backward.LSE", "backward.sum_OdO", "transposed_mask.apply"),
+    # The epilogue, which comes after all that a timeline shows.
+    *("softmax.finish", "forward.store", "backward.store"),
+)
 
 
 class Translator:
@@ -55,6 +68,11 @@ class Translator:
             yield from (Wait(("dS", first, group)) for group in GROUPS)
         elif call.matches("turns.wait", "turns.pass_on", "Turns.start"):
             yield from self._turn(call)
+        elif not call.matches(*_UNTIMED):
+            raise LookupError(
+                f"the timing model does not know `{call.name}`: give it steps in "
+                "`course.hopper.Translator`, or add it to `_UNTIMED` there"
+            )
 
     def _channel(self, call: Call, channel: str, n: int) -> Iterator[Step]:
         if call.matches("load"):
