@@ -1,7 +1,8 @@
 """Changes to a kernel while it is compiled for a proof.
 
 Some take out what the verifier cannot follow, and every claim that rests on one says so. The others
-are faults, put in to show that a proof can fail.
+are faults, put in to show that a proof can fail. A change that the kernel never meets is an error,
+since the claim would then describe another kernel than the one that was proved.
 """
 
 import contextlib
@@ -18,8 +19,9 @@ from cutlass import Float32, Int32, Int64, cute
 from flash_ladder.common import fragments
 from flash_ladder.common.mask import Mask
 from flash_ladder.common.mods import Mods
-from flash_ladder.common.scores import exp2
+from flash_ladder.common.scores import Scores, exp2
 from flash_ladder.common.softmax import Softmax
+from flash_ladder.runtime import compiler
 from flash_ladder.sm80.loads import Loader
 from flash_ladder.sm90 import tma
 from flash_ladder.sm100 import tmem_map
@@ -28,8 +30,28 @@ from flash_ladder.sm100.signals import Signal
 Change = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
-def _instead(owner: object, name: str, replacement: object) -> Change:
-    return lambda: mock.patch.object(owner, name, replacement)
+class NotAppliedError(LookupError):
+    """A change names something that the kernel does not use."""
+
+
+def instead(owner: object, name: str, replacement: Callable[..., Any]) -> Change:
+    """Call `replacement` in place of the owner's function, which must exist and be called."""
+
+    @contextlib.contextmanager
+    def apply() -> Iterator[None]:
+        called = False
+
+        def noted(*arguments: Any, **keywords: Any) -> Any:
+            nonlocal called
+            called = True
+            return replacement(*arguments, **keywords)
+
+        with mock.patch.object(owner, name, noted):
+            yield
+        if not called:
+            raise NotAppliedError(f"a proof replaces `{name}`, but the kernel never calls it")
+
+    return apply
 
 
 def _store_plainly(buffer: cute.Tensor, address: Int64, count: int) -> None:
@@ -38,6 +60,12 @@ def _store_plainly(buffer: cute.Tensor, address: Int64, count: int) -> None:
     lane, registers = cute.arch.lane_idx(), cute.make_rmem_tensor(buffer.shape[1], Float32)
     cute.autovec_copy(buffer[lane, None], registers)
     cute.autovec_copy(registers, cute.make_tensor(first, buffer.layout)[lane, None])
+
+
+def _start_from_zero(scores: Scores, start: Any = Softmax.start) -> Softmax:
+    softmax = start(scores)
+    softmax.row_max.fill(0.0)
+    return softmax
 
 
 def _simpler_step(
@@ -68,19 +96,31 @@ def together(*changes: Change) -> Change:
     return apply
 
 
-NO_REDUCE_ADD = _instead(tma, "add", lambda *_: None)
-STORE_FOR_REDUCE_ADD = _instead(tma, "add", _store_plainly)
-NO_ATOMICS = _instead(cute.arch, "red", lambda *_, **__: None)
-NO_LOG2 = _instead(cute.math, "log2", lambda x, **_: x)
-SIMPLER_SOFTMAX = together(NO_LOG2, _instead(Softmax, "step", _simpler_step))
+NO_REDUCE_ADD = instead(tma, "add", lambda *_: None)
+STORE_FOR_REDUCE_ADD = instead(tma, "add", _store_plainly)
+NO_ATOMICS = instead(cute.arch, "red", lambda *_, **__: None)
+NO_LOG2 = instead(cute.math, "log2", lambda x, **_: x)
+SIMPLER_SOFTMAX = together(NO_LOG2, instead(Softmax, "step", _simpler_step))
+ALWAYS_RESCALE = instead(cute.arch, "vote_any_sync", lambda _: True)
 
-UNTRANSPOSED_MODS = _instead(
+# The verifier cannot follow a running maximum. Any number that a row's lanes agree on cancels in
+# `O / sum` just as well, so these two put others in its place and leave the rest of softmax alone.
+_FROM_ZERO = together(NO_LOG2, instead(Softmax, "start", _start_from_zero))
+COUNT_FOR_MAXIMUM = together(
+    _FROM_ZERO, instead(Softmax, "next_max", lambda self, r, old_max, tile_max: old_max + 1.0)
+)
+TILE_MAXIMUM = together(
+    _FROM_ZERO, instead(Softmax, "next_max", lambda self, r, old_max, tile_max: tile_max)
+)
+
+NO_RESCALE = instead(Softmax, "rescale", lambda self, O: None)
+UNTRANSPOSED_MODS = instead(
     Mods,
     "_elements",
     lambda self, S, right=Mods._elements: right(replace(self, transposed=False), S),
 )
-NO_SIGNAL_WAITS = _instead(Signal, "wait", lambda self, step: None)
-NO_BARRIER_AFTER_LOADS = _instead(Loader, "finish", lambda self: _wait_for_own_copies())
+NO_SIGNAL_WAITS = instead(Signal, "wait", lambda self, step: None)
+NO_BARRIER_AFTER_LOADS = instead(Loader, "finish", lambda self: _wait_for_own_copies())
 
 
 def _wait_for_own_copies() -> None:
@@ -97,6 +137,14 @@ class _Ignored(Signal):
         pass
 
 
+def with_tiles(tile_q: int, tile_k: int) -> Change:
+    """Smaller tiles than the stage's own. The verifier's time goes with a tile's area."""
+    own = compiler.configure
+    return instead(
+        compiler, "configure", lambda spec: replace(own(spec), tile_q=tile_q, tile_k=tile_k)
+    )
+
+
 def no_wait_for(stage: ModuleType, signal: str) -> Change:
     """One of the signals in an SM100 stage's `Shared`."""
     right = stage.Shared.open
@@ -105,7 +153,7 @@ def no_wait_for(stage: ModuleType, signal: str) -> Change:
         shared = right(*arguments)
         return replace(shared, **{signal: _Ignored(getattr(shared, signal).barrier)})
 
-    return _instead(stage.Shared, "open", open_wrongly)
+    return instead(stage.Shared, "open", open_wrongly)
 
 
 def moved_in_backward(name: str, columns: int) -> Change:
@@ -113,10 +161,12 @@ def moved_in_backward(name: str, columns: int) -> Change:
     right = tmem_map.backward
 
     def wrong(dim: int) -> tmem_map.TmemMap:
+        if name not in (region.name for region in right(dim).regions):
+            raise NotAppliedError(f"the backward's TMEM map has no region called {name}")
         regions = [
             replace(r, first=r.first + columns * (r.name == name)) for r in right(dim).regions
         ]
         with mock.patch.object(tmem_map.TmemMap, "__post_init__"):
             return tmem_map.TmemMap(tuple(regions))
 
-    return _instead(tmem_map, "backward", wrong)
+    return instead(tmem_map, "backward", wrong)

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
-from flash_ladder import ladder
+from flash_ladder import cards, ladder
 from flash_ladder.proofs import baking, changes, formulas, launches, mma_forms, verifier
 from flash_ladder.proofs.changes import Change
 from flash_ladder.proofs.verifier import Formula
+from flash_ladder.runtime import compiler
 from flash_ladder.sm100 import bwd, fwd
 from flash_ladder.tools.workload import Inputs, Workload
 
@@ -22,8 +23,12 @@ UNSAFE = ("potential_race", "not_wellsynced", "invalid_lifecycle")
 UNEQUAL = ("equivalence_not_proven",)
 
 _SCALE = 0.125
-_TO_LOG2 = torch.tensor(_SCALE * math.log2(math.e)).item()  # as fp32 has it
 _CAUSAL: dict[str, Any] = {"causal": True}
+
+# Masks for `sm80_forward_values`. Each cuts every row on the left, because the verifier may find no
+# proof for a right kernel if just one row sees all the keys.
+SMALL_CAUSAL: dict[str, Any] = {"causal": True, "window": (20, None)}
+SMALL_WINDOW: dict[str, Any] = {"window": (20, 1)}
 
 
 @dataclass(frozen=True)
@@ -46,8 +51,11 @@ class Claim:
         return self.caught_as or (VERIFIED if self.formula else RACE_FREE)
 
     def attempt(self, timeout: float) -> verifier.Verdict:
-        with self.change():
-            baked = baking.bake(self.launch())
+        try:
+            with self.change():
+                baked = baking.bake(self.launch())
+        except changes.NotAppliedError as error:
+            return verifier.Verdict("not_attempted", [{"code": str(error)}])
         return verifier.verify(baked, self.formula, timeout)
 
     def broken(self, fault: str, change: Change, caught_as: tuple[str, ...]) -> "Claim":
@@ -62,6 +70,14 @@ def _on(stage: str, about: str, workload: Workload, arch: str | None = None, **r
 
 def _problem(queries: int, keys: int, dim: int = 64, **options: Any) -> Workload:
     return Workload("", 1, queries, keys, 1, 1, dim, options={"scale": _SCALE} | options)
+
+
+def _numbers(workload: Workload) -> dict[str, float]:
+    """The scale as fp32 has it, and the mask: query `i` sees the keys `i + low` to `i + high`."""
+    scale, mask = torch.tensor(workload.options["scale"]), workload.mask
+    diagonal = (workload.seqlen_k - workload.seqlen_q) * mask.bottom_right
+    scales = {"scale": scale.item(), "to_log2": (scale * math.log2(math.e)).item()}
+    return scales | {"low": diagonal - mask.left, "high": diagonal + mask.right}
 
 
 def _races(stage: str, workload: Workload, remark: str = "", **rest: Any) -> Claim:
@@ -81,6 +97,46 @@ def _sm80() -> Iterator[Claim]:
     yield _races("sm80_bwd_basic", _problem(100, 60, **_CAUSAL, align="top_left"), **without)
     yield _races("sm80_bwd", _problem(50, 40, 32, **_CAUSAL), **without)
     yield _races("sm80_bwd_split", _problem(20, 100, 32, **_CAUSAL), "the dQ kernel")
+
+
+def sm80_forward_values(stage: ladder.Stage, dtype: torch.dtype, **options: Any) -> list[Claim]:
+    """A forward's values: one claim for two steps of its loop, and one for the row maximum.
+
+    The options may hold a scale, and `SMALL_CAUSAL` or `SMALL_WINDOW`.
+    """
+    cfg = compiler.configure(_problem(1, 1).specs(stage, cards.capability_of(stage.arch))[-1])
+    common = [changes.with_tiles(cfg.warp_rows, 16), *[changes.ALWAYS_RESCALE] * (cfg.slack > 0)]
+
+    def claim(workload: Workload, function: Any, maximum: Change, remark: str) -> Claim:
+        workload = replace(workload, dtype=dtype)
+        formula = Formula(function, ("O", "LSE"), _numbers(workload) | {"tile_k": 16})
+        about = f"O and LSE at {_in_words(workload)}, tiles of 16 keys, {remark}, log2 left out"
+        change = changes.together(*common, maximum)
+        return _on(stage.name, about, workload, formula=formula, change=change)
+
+    two_tiles, one_tile = _problem(4, 32, **options), _problem(2, 16)
+    return [
+        claim(two_tiles, formulas.online_softmax, changes.COUNT_FOR_MAXIMUM, "a count for the max"),
+        claim(one_tile, formulas.plain_softmax, changes.TILE_MAXIMUM, "the tile's max"),
+    ]
+
+
+def _in_words(workload: Workload) -> str:
+    words = [f"{workload.seqlen_q} x {workload.seqlen_k}", f"dim {workload.head_dim}"]
+    words += ["fp16"] * (workload.dtype == torch.float16)
+    for name, value in workload.options.items():
+        if (name, value) != ("scale", _SCALE):
+            words.append(name if value is True else f"{name} {value}")
+    return ", ".join(words)
+
+
+def _sm80_values() -> Iterator[Claim]:
+    for name in ("sm80_fwd_tiled", "sm80_fwd_swizzle", "sm80_fwd"):
+        found = sm80_forward_values(ladder.STAGES[name], torch.bfloat16, **SMALL_CAUSAL)
+        yield replace(found[0], quick=name == "sm80_fwd")
+        yield from found[1:]
+        if name == "sm80_fwd_tiled":
+            yield found[0].broken("O is not rescaled", changes.NO_RESCALE, UNEQUAL)
 
 
 def _sm100_races() -> Iterator[Claim]:
@@ -127,8 +183,7 @@ def _sm100_mma_forms() -> Iterator[Claim]:
 
 def _sm100_values() -> Iterator[Claim]:
     def dK_dV(about: str, workload: Workload) -> Claim:
-        numbers = {"scale": _SCALE, "to_log2": _TO_LOG2, "causal": "causal" in workload.options}
-        formula = Formula(formulas.dK_dV, ("dK", "dV"), numbers)
+        formula = Formula(formulas.dK_dV, ("dK", "dV"), _numbers(workload))
         about = f"dK and dV at {about}, the reduce-add left out"
         return _on("sm100_bwd", about, workload, formula=formula, change=changes.NO_REDUCE_ADD)
 
@@ -140,20 +195,18 @@ def _sm100_values() -> Iterator[Claim]:
         "sm100_bwd",
         "dQ, dK and dV at 128 x 128, dim 64, a store in place of the reduce-add",
         _problem(128, 128),
-        formula=Formula(
-            formulas.dQ_dK_dV, ("dQ", "dK", "dV"), {"scale": _SCALE, "to_log2": _TO_LOG2}
-        ),
+        formula=Formula(formulas.dQ_dK_dV, ("dQ", "dK", "dV"), _numbers(_problem(128, 128))),
         change=changes.STORE_FOR_REDUCE_ADD,
     )
     for stage, queries in (("sm100_fwd_tcgen05", 128), ("sm100_fwd", 256)):
-        formula = Formula(formulas.one_step, ("O", "LSE"), {"to_log2": _TO_LOG2})
+        formula = Formula(formulas.one_step, ("O", "LSE"), _numbers(_problem(queries, 128)))
         about = f"O and LSE at {queries} x 128, dim 64, log2 left out"
         yield _on(stage, about, _problem(queries, 128), formula=formula, change=changes.NO_LOG2)
         yield _two_steps(stage, _problem(queries, 256))
 
 
 def _two_steps(stage: str, workload: Workload, remark: str = "") -> Claim:
-    numbers = {"to_log2": _TO_LOG2, "tile_k": workload.seqlen_k // 2}
+    numbers = _numbers(workload) | {"tile_k": workload.seqlen_k // 2}
     about = (
         f"O and LSE at {workload.seqlen_q} x {workload.seqlen_k}, dim 64, {remark}a simpler softmax"
     )
@@ -184,5 +237,6 @@ def _pages_reversed(x: Inputs) -> Inputs:
     return x
 
 
-_ALL = (*_sm80(), *_sm100_races(), *_sm100_mma_forms(), *_sm100_values(), *_sm120())
+SM100_VALUES = tuple(_sm100_values())
+_ALL = (*_sm80(), *_sm80_values(), *_sm100_races(), *_sm100_mma_forms(), *SM100_VALUES, *_sm120())
 CLAIMS = {claim.name: claim for claim in _ALL}

@@ -18,10 +18,18 @@ def gemm(A: Tensor, B: Tensor, A_flipped: bool, B_flipped: bool) -> Tensor:
 
 
 def dQ_dK_dV(
-    Q: Tensor, K: Tensor, V: Tensor, dO: Tensor, statistics: Tensor, scale: float, to_log2: float
+    Q: Tensor,
+    K: Tensor,
+    V: Tensor,
+    dO: Tensor,
+    statistics: Tensor,
+    scale: float,
+    to_log2: float,
+    low: int,
+    high: int,
 ) -> tuple[Tensor, ...]:
     """dQ is before its scale, and in the order of `common.scratch.Accumulator`."""
-    dQ, dK, dV = _gradients(Q, K, V, dO, statistics, to_log2, causal=False)
+    dQ, dK, dV = _gradients(Q, K, V, dO, statistics, to_log2, low, high)
     blocks, dim = len(dQ) // 16, dQ.shape[1]
     in_order = dQ.reshape(blocks, 2, 8, dim // 8, 4, 2).permute(0, 3, 1, 5, 2, 4)
     return in_order.reshape(1, 1, blocks, 16 * dim), _rows(dK * scale, Q), _rows(dV, Q)
@@ -35,24 +43,70 @@ def dK_dV(
     statistics: Tensor,
     scale: float,
     to_log2: float,
-    causal: bool,
+    low: int,
+    high: int,
 ) -> tuple[Tensor, ...]:
-    """The diagonal starts at the top left."""
-    _, dK, dV = _gradients(Q, K, V, dO, statistics, to_log2, causal)
+    _, dK, dV = _gradients(Q, K, V, dO, statistics, to_log2, low, high)
     return _rows(dK * scale, Q), _rows(dV, Q)
 
 
 def _gradients(
-    Q: Tensor, K: Tensor, V: Tensor, dO: Tensor, statistics: Tensor, to_log2: float, causal: bool
+    Q: Tensor,
+    K: Tensor,
+    V: Tensor,
+    dO: Tensor,
+    statistics: Tensor,
+    to_log2: float,
+    low: int,
+    high: int,
 ) -> tuple[Tensor, ...]:
     q, k, v, do = (tensor[0, :, 0].float() for tensor in (Q, K, V, dO))
     LSE, sum_OdO = statistics[0, 0, 0, :, None], statistics[0, 0, 1, :, None]
-    P = (q @ k.T * to_log2 - LSE).exp2()
-    if causal:
-        rows, keys = (torch.arange(len(each), device=Q.device) for each in (q, k))
-        P = torch.where(keys[None, :] <= rows[:, None], P, 0.0)
+    P = _masked((q @ k.T * to_log2 - LSE).exp2(), low, high)
     dS = (P * (do @ v.T - sum_OdO)).to(Q.dtype).float()
     return dS @ k, dS.T @ q, P.to(Q.dtype).float().T @ do
+
+
+def _masked(P: Tensor, low: int, high: int) -> Tensor:
+    """Row `i` keeps its columns from `i + low` to `i + high`, both included."""
+    rows, columns = (torch.arange(size, device=P.device) for size in P.shape)
+    if high < len(columns) - 1:
+        P = torch.where(columns[None, :] <= rows[:, None] + high, P, 0.0)
+    if low > 1 - len(rows):
+        P = torch.where(columns[None, :] >= rows[:, None] + low, P, 0.0)
+    return P
+
+
+def online_softmax(
+    Q: Tensor, K: Tensor, V: Tensor, to_log2: float, tile_k: int, low: int, high: int
+) -> tuple[Tensor, Tensor]:
+    """Attention by tiles, from the last, with the count of steps in place of the maximum.
+
+    The verifier matches sums term by term, so each of a row's four lanes keeps its own sum.
+    """
+    q, k, v = _matrices(Q, K, V)
+    O, row_max = None, q.new_zeros(len(q), 1)
+    sums = [row_max] * 4
+    for key in reversed(range(0, len(k), tile_k)):
+        S = q @ k[key : key + tile_k].T
+        old_max, row_max = row_max, row_max + 1
+        shrink = (old_max - row_max).exp2()
+        P = _masked((S * to_log2 - row_max).exp2(), low - key, high - key)
+        for lane in range(4):
+            mine = [P[:, c : c + 1] for c in range(tile_k) if c // 2 % 4 == lane]
+            sums[lane] = sum(mine, sums[lane] * shrink)
+        PV = P.to(Q.dtype).float() @ v[key : key + tile_k]
+        O = PV if O is None else O * shrink + PV
+    assert O is not None
+    return _finished(Q, O, row_max, sum(sums[1:], sums[0]))
+
+
+def plain_softmax(Q: Tensor, K: Tensor, V: Tensor, to_log2: float) -> tuple[Tensor, Tensor]:
+    q, k, v = _matrices(Q, K, V)
+    S = q @ k.T
+    row_max = S.amax(-1, keepdim=True) * to_log2
+    P = (S * to_log2 - row_max).exp2()
+    return _finished(Q, P.to(Q.dtype).float() @ v, row_max, P.sum(-1, keepdim=True))
 
 
 def one_step(Q: Tensor, K: Tensor, V: Tensor, to_log2: float) -> tuple[Tensor, Tensor]:

@@ -25,9 +25,15 @@ from flash_ladder import ladder
 from flash_ladder.errors import KernelUnavailableError
 from flash_ladder.runtime import cache
 from flash_ladder.tools import results
+from flash_ladder.tools.workload import Workload
 
 NOT_INSTALLED = "proofs need SentryWard and the CuTe DSL: install the `prove` extra"
 
+_LEGEND = (
+    "SentryWard is a verifier that reads a kernel's PTX and runs nothing. race_free: no schedule "
+    "of that launch races or hangs. verified: that, and for any data the results equal a formula "
+    "in real arithmetic. Sizes are queries x keys, for one head."
+)
 _TIMEOUT = 1800
 _JOBS = min(4, os.cpu_count() or 1)  # the largest proof takes several GB
 
@@ -68,6 +74,17 @@ def is_available() -> bool:
     return bool(cache.toolchain() and importlib.util.find_spec("sentryward"))
 
 
+def reads(stage: ladder.Stage) -> bool:
+    """Whether the verifier knows the stage's instructions."""
+    return stage.family != "sm90"
+
+
+def why_none(stage: ladder.Stage) -> str:
+    if reads(stage):
+        return "`proofs/claims.py` makes no claim about it"
+    return "the verifier does not read WGMMA"
+
+
 def choose(stages: Sequence[str], quick: bool = False) -> list[str]:
     """The names of those stages' proofs, or of all."""
     if not is_available():
@@ -76,16 +93,19 @@ def choose(stages: Sequence[str], quick: bool = False) -> list[str]:
 
     wanted = {ladder.find(name).name for name in stages}
     if lacking := wanted - {claim.stage for claim in CLAIMS.values()}:
-        raise ValueError(f"{min(lacking)} has no proofs: the verifier does not read WGMMA")
+        raise ValueError(f"{min(lacking)} has no proofs: {why_none(ladder.find(min(lacking)))}")
     chosen = (c for c in CLAIMS.values() if c.stage in wanted or not wanted)
     return [claim.name for claim in chosen if claim.quick or not quick]
 
 
-def attempt_all(names: Sequence[str], jobs: int = _JOBS, timeout: float = _TIMEOUT) -> list[Proof]:
+def attempt_all(
+    names: Sequence[str], jobs: int = _JOBS, timeout: float = _TIMEOUT, call: Workload | None = None
+) -> list[Proof]:
+    """With a `call`, the names may also be those of the claims that `proofs.values` has for it."""
     console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(jobs, spawn, max_tasks_per_child=1) as pool:
-        pending = [pool.submit(attempt, name, timeout) for name in names]
+        pending = [pool.submit(attempt, name, timeout, call) for name in names]
         with console.status("proving"):
             for count, done in enumerate(as_completed(pending), 1):
                 proof = done.result()
@@ -95,10 +115,11 @@ def attempt_all(names: Sequence[str], jobs: int = _JOBS, timeout: float = _TIMEO
     return [each.result() for each in pending]
 
 
-def attempt(name: str, timeout: float = _TIMEOUT) -> Proof:
-    from flash_ladder.proofs.claims import CLAIMS
+def attempt(name: str, timeout: float = _TIMEOUT, call: Workload | None = None) -> Proof:
+    from flash_ladder.proofs import claims, values
 
-    claim, started = CLAIMS[name], time.monotonic()
+    fitted = values.of(ladder.STAGES[name.partition(":")[0]], call).claims if call else []
+    claim, started = (claims.CLAIMS | {c.name: c for c in fitted})[name], time.monotonic()
     verdict = claim.attempt(timeout)
     return {
         "stage": claim.stage,
@@ -113,7 +134,8 @@ def attempt(name: str, timeout: float = _TIMEOUT) -> Proof:
 
 def table(proofs: Sequence[Proof]) -> Table:
     shown = Table("stage", "claim", "verdict", "s", "", box=box.SIMPLE, title_justify="left")
-    shown.title = "Static proofs, by SentryWard"
+    shown.title = "Static proofs about the kernel"
+    shown.caption, shown.caption_justify = _LEGEND, "left"
     for column in (0, 2, 4):
         shown.columns[column].no_wrap = True
     for p in proofs:

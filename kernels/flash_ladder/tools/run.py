@@ -15,7 +15,7 @@ import flash_oracle
 from flash_ladder import cards, ladder
 from flash_ladder.errors import UnsupportedError
 from flash_ladder.runtime import cache, loader
-from flash_ladder.tools import bench, inspection, machine, parity, prove, run_display
+from flash_ladder.tools import bench, evidence, inspection, machine, parity, prove, run_display
 from flash_ladder.tools.workload import Workload
 
 VERSION = 1
@@ -117,8 +117,7 @@ def main(args: argparse.Namespace) -> int:
             report["comparison"] = _check_model(stage, workload, entry, args.seed).to_dict()
     else:
         report |= _run_kernel(stage, workload, args.seed)
-    if args.prove or (obstacle and stage.family in ("sm100", "sm120")):
-        report |= _prove(stage, everything=args.prove)
+    report |= evidence.gather(stage, workload, kernel_ran=obstacle is None, everything=args.prove)
 
     if args.json:
         print(json.dumps(report, indent=1))
@@ -126,14 +125,6 @@ def main(args: argparse.Namespace) -> int:
         run_display.show_report(stage, report)
     proved = all(proof["holds"] for proof in report.get("proofs", []))
     return 0 if report["comparison"]["passed"] and proved else 1
-
-
-def _prove(stage: ladder.Stage, everything: bool) -> dict[str, Any]:
-    """All of the stage's proofs, or one small race check if the verifier is installed."""
-    if not (everything or prove.is_available()):
-        return {"proofs_skipped": prove.NOT_INSTALLED}
-    chosen = prove.choose([stage.name], quick=not everything)
-    return {"proofs": prove.attempt_all(chosen if everything else chosen[:1])}
 
 
 @contextlib.contextmanager

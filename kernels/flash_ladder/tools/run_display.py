@@ -5,10 +5,19 @@ from typing import Any
 
 from rich import box
 from rich.console import Console
+from rich.markup import escape
 from rich.table import Table
 
 from flash_ladder import ladder
 from flash_ladder.tools import machine, peers, prove
+
+_MEASURES = {
+    "lse": "lse: the log of each row's sum of exponentials.",
+    "gain": "gain: how far from 1 the factor is that best fits the reference's out to this one. "
+    "It shows a small error that every element shares.",
+    "norm": "norm: the error of all of out, beside its size.",
+    "sum_odo": "sum_odo: each row's sum of O * dO, which dS takes from dP.",
+}
 
 
 def show_ladder(as_json: bool) -> None:
@@ -32,30 +41,68 @@ def show_report(stage: ladder.Stage, report: dict[str, Any]) -> None:
     console = Console(highlight=False)
     console.print(f"[bold]{stage.name}[/]: {stage.idea}")
     console.print(", ".join(f"{k}={v}" for k, v in report["problem"].items()), "\n", style="dim")
-    if "compiled" in report:
-        console.print(_resources(report["compiled"]), _instructions(report["compiled"]))
-    subject = "The stand-in" if report["stand_in"] else "The kernel"
-    subject = subject if report["kernel_ran"] else "The tiled torch model"
-    console.print(_errors(f"{subject} against the float64 reference", report["comparison"]))
+    console.print(_verdict(report), _evidence(stage, report), sep="\n")
+    if "proofs" in report:
+        console.print(prove.table(report["proofs"]), "")
+    if report["kernel_ran"]:
+        subject = "The stand-in" if report["stand_in"] else "The kernel"
+        title = f"{subject} against the float64 reference"
+        console.print(_errors(title, report["comparison"], passed="[green]ok[/]"), "")
     if "speed" in report:
         console.print(_speed(stage, report["speed"]))
-    if "proofs" in report:
-        console.print(prove.table(report["proofs"]))
-    if "proofs_skipped" in report:
-        console.print(f"Nothing was proved: {report['proofs_skipped']}.", markup=False)
+    if "compiled" in report:
+        console.print(_resources(report["compiled"]), _instructions(report["compiled"]))
+    if not report["kernel_ran"]:
+        title = "Not the kernel: the tiled torch model, to show the errors that rounding gives"
+        console.print(_errors(title, report["comparison"], passed=""), "")
     for path in report.get("dumped", []):
         console.print(f"Wrote {path}", markup=False, soft_wrap=True)
-    if report["stand_in"]:
-        console.print(
-            f"[bold yellow]A stand-in ran, on an {report['machine']['card']}:[/] the stage's own "
-            f"schedule, with Hopper's instructions for those of {stage.arch}. It is never timed."
-        )
-    elif report["kernel_ran"]:
+    console.print(_verdict(report))  # again, since the top has scrolled away by now
+
+
+def _verdict(report: dict[str, Any]) -> str:
+    if report["kernel_ran"] and not report["comparison"]["passed"]:
+        return "[bold red]The kernel's values are WRONG.[/]"
+    if not all(proof["holds"] for proof in report.get("proofs", [])):
+        return "[bold red]A proof about the kernel FAILS.[/]"
+    if not report["comparison"]["passed"]:
+        return "[bold red]The torch model's values are WRONG.[/]"
+    subject = "stand-in" if report["stand_in"] else "kernel"
+    return {
+        "compared": f"[bold green]The {subject}'s values match the reference.[/]",
+        "proved": "[bold]The kernel's values are proved on a small problem, but it was not run.[/]",
+        "not checked": "[bold yellow]The kernel's values were NOT CHECKED.[/]",
+    }[report["kernel_values"]]
+
+
+def _evidence(stage: ladder.Stage, report: dict[str, Any]) -> Table:
+    """What is known of the kernel itself, and what is not."""
+    rows = []
+    if not report["kernel_ran"]:
+        rows.append(("not run", f"{report['why_not']}; it compiles for {stage.arch}"))
+    elif report["stand_in"]:
+        ran = f"A stand-in ran, on an {report['machine']['card']}: the stage's own schedule"
+        rows.append(("ran", f"{ran}, with Hopper's instructions"))
+        rows.append(("not run", f"the instructions of {stage.arch}; a stand-in is never timed"))
+    else:
         here = report["machine"]
         how = "natively" if here["arch"] == stage.arch else f"built for {here['arch']}"
-        console.print(f"The kernel ran on an {here['card']}, {how}.")
-    else:
-        console.print(f"[bold yellow]The kernel was compiled but not run:[/] {report['why_not']}.")
+        rows.append(("ran", f"on an {here['card']}, {how}"))
+    if why := report["why_not_checked"]:
+        rows.append(("not checked", f"its values: {why}"))
+    for proof in report.get("proofs", []):
+        if proof["about"] in report["values_proved_on"] or not proof["holds"]:
+            rows.append(("proved" if proof["holds"] else "FAILS", proof["about"]))
+    if report["values_proved_on"]:
+        helpers = "; the small kernels for sum_OdO and dQ's scale" * stage.is_backward
+        rows.append(("not checked", f"other sizes, tiles and head dims; rounding{helpers}"))
+    elif "proofs" in report and all(proof["holds"] for proof in report["proofs"]):
+        rows.append(("proved", "only what the next table says"))
+    table = _table("", "", "")
+    table.columns[0].no_wrap = True
+    for label, words in rows:
+        table.add_row(label, escape(words))
+    return table
 
 
 def _table(title: str, *headers: str) -> Table:
@@ -91,11 +138,13 @@ def _instructions(compiled: dict[str, Any]) -> Table:
     return table
 
 
-def _errors(title: str, comparison: dict[str, Any]) -> Table:
+def _errors(title: str, comparison: dict[str, Any], passed: str) -> Table:
     table = _table(title, "", "error", "bound", "error / bound", "")
+    notes = [_MEASURES[m["name"]] for m in comparison["measures"] if m["name"] in _MEASURES]
+    table.caption, table.caption_justify = "\n".join(notes), "left"
     for m in comparison["measures"]:
         error, bound, ratio = (float(m[name]) for name in ("error", "bound", "ratio"))
-        verdict = "[green]ok[/]" if m["passed"] else "[bold red]WRONG[/]"
+        verdict = passed if m["passed"] else "[bold red]WRONG[/]"
         table.add_row(m["name"], f"{error:.1e}", f"{bound:.1e}", f"{ratio:.2f}", verdict)
     return table
 

@@ -1,6 +1,7 @@
 """The quick proofs. `make prove` runs them all."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -20,6 +21,33 @@ def test_quick(name):
 def test_every_stage_without_wgmma_has_a_race_check():
     checked = {name.partition(":")[0] for name in prove.choose([]) if "no races" in name}
     assert checked == {name for name, stage in ladder.STAGES.items() if stage.family != "sm90"}
+
+
+def test_a_stage_without_claims_is_given_the_true_reason(monkeypatch):
+    from flash_ladder.proofs import claims
+
+    monkeypatch.setattr(claims, "CLAIMS", {})
+    with pytest.raises(ValueError, match="makes no claim"):
+        prove.choose(["sm80_fwd"])
+
+
+def test_a_change_that_the_kernel_never_meets_fails_the_claim():
+    from flash_ladder.proofs import changes, claims
+
+    right = claims.CLAIMS["sm80_fwd: no races at 20 x 100, dim 32, causal"]
+    verdict = replace(right, change=changes.NO_ATOMICS).attempt(timeout=60)
+    assert verdict.result == "not_attempted"
+    assert "`red`" in verdict.diagnostics[0]["code"]
+
+
+def test_a_change_to_an_unknown_name_fails():
+    from flash_ladder.proofs import changes
+    from flash_ladder.sm100 import tmem_map
+
+    with pytest.raises(AttributeError, match="renamed"), changes.instead(tmem_map, "renamed", id)():
+        pass
+    with pytest.raises(LookupError, match="dX"), changes.moved_in_backward("dX", 8)():
+        tmem_map.backward(64)
 
 
 def test_a_proof_that_runs_out_of_time_fails_the_command(capsys):
