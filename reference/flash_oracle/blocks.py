@@ -38,7 +38,7 @@ class Block:
 
     @cached_property
     def lse_at(self) -> Index:
-        """The same for LSE and sum_OdO, which put the heads ahead of the rows."""
+        """Where this block's rows lie in LSE and sum_OdO, which put the heads ahead of the rows."""
         *sequence, row, head = self.q_at
         return (*sequence, head, row)
 
@@ -126,23 +126,31 @@ def whole_sequences(problem: Problem, dtype: torch.dtype = torch.float64) -> Ite
 
 
 def blocks(problem: Problem, sample: int | None = None) -> Iterator[Block]:
-    """Blocks of bounded size that cover every used query row, or `sample` rows a sequence.
+    """Blocks of bounded size that cover every used query row, or `sample` rows a sequence."""
+    for whole in whole_sequences(problem):
+        sampled = whole if sample is None else replace(whole, rows=_sample(whole.rows, sample))
+        yield from split(sampled)
+
+
+def split(whole: Block) -> Iterator[Block]:
+    """Cut a block that has all its keys into blocks of bounded size.
 
     Rows are never split, so each block holds all that its softmaxes need.
     """
+    if len(whole.rows) == 0:
+        return
+    problem = whole.problem
     budget = _BUDGET["cpu" if problem.device.type == "cpu" else "accelerator"]
     dim = max(problem.dim, problem.dim_v)
-    for whole in whole_sequences(problem):
-        all_rows = whole.rows if sample is None else _sample(whole.rows, sample)
-        width = max(whole.len_k, dim)
-        n_rows = min(len(all_rows), max(budget // width, 32))
-        n_matrices = max(budget // (max(n_rows, min(dim, whole.len_k)) * width), 1)
-        for sequences in whole.sequences.split(max(n_matrices // problem.heads, 1)):
-            for heads in whole.heads.split(n_matrices):
-                for rows in all_rows.split(n_rows):
-                    block = replace(whole, sequences=sequences, heads=heads, rows=rows)
-                    keys = block.reachable_keys()
-                    yield replace(block, cols=whole.cols[keys.start : keys.stop])
+    width = max(whole.len_k, dim)
+    n_rows = min(len(whole.rows), max(budget // width, 32))
+    n_matrices = max(budget // (max(n_rows, min(dim, whole.len_k)) * width), 1)
+    for sequences in whole.sequences.split(max(n_matrices // len(whole.heads), 1)):
+        for heads in whole.heads.split(n_matrices):
+            for rows in whole.rows.split(n_rows):
+                block = replace(whole, sequences=sequences, heads=heads, rows=rows)
+                keys = block.reachable_keys()
+                yield replace(block, cols=whole.cols[keys.start : keys.stop])
 
 
 def _sample(rows: Tensor, count: int) -> Tensor:

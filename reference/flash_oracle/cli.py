@@ -1,9 +1,6 @@
 """The `flash-oracle` command. It exits with 0 for a pass, 1 for a failure and 2 for bad usage."""
 
 import argparse
-import contextlib
-import functools
-import importlib
 import io
 import json
 import sys
@@ -15,10 +12,14 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from . import adapters, dumps
+from . import dumps
 from .comparison import Comparison
-from .conformance import FAMILIES, Report, cases, check
+from .conformance import FAMILIES, Report, cases
 from .conformance.case import LEVELS
+from .exporting import export
+from .loading import ADAPTERS
+from .terminal import printable
+from .worker import Job, check_in_worker
 
 _DTYPES = {
     torch.bfloat16: ("bf16", "bfloat16"),
@@ -26,16 +27,6 @@ _DTYPES = {
     torch.float8_e4m3fn: ("e4m3", "float8_e4m3fn", "fp8"),
     torch.float32: ("fp32", "float32", "f32", "float"),
     torch.float64: ("fp64", "float64", "f64", "double"),
-}
-_SIBLINGS = ("flash_attn_varlen_func", "flash_attn_with_kvcache")
-# Each adapter, and the other functions that it takes from the same module if they are there.
-_ADAPTERS: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
-    "sdpa": (adapters.sdpa, ()),
-    "flex": (adapters.flex, ()),
-    "fa2": (adapters.flash_attention_2, _SIBLINGS),
-    "fa3": (adapters.flash_attention_3, _SIBLINGS),
-    "fa4": (adapters.flash_attention_4, _SIBLINGS[:1]),
-    "flashinfer": (adapters.flashinfer, ()),
 }
 
 
@@ -46,22 +37,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return args.command(args)
     except (ValueError, TypeError, OSError) as error:
-        print(f"flash-oracle: {error}", file=sys.stderr)
+        print(printable(f"flash-oracle: {error}", keep="\n"), file=sys.stderr)
         return 2
 
 
 def _check(args: argparse.Namespace) -> int:
-    with contextlib.redirect_stdout(sys.stderr):  # their prints must not land in our JSON
-        report = check(
-            _load(args.function, args.adapter),
-            args.dtype,
-            args.device,
-            level=args.level,
-            families=args.family,
-            seed=args.seed,
-            backward=not args.no_backward,
-        )
-    return _show(report, args.json)
+    dtype = str(args.dtype).removeprefix("torch.")
+    settings = args.device, args.level, args.family, args.seed, not args.no_backward
+    return _show(check_in_worker(Job(args.function, args.adapter, dtype, *settings)), args.json)
 
 
 def _compare(args: argparse.Namespace) -> int:
@@ -73,7 +56,7 @@ def _compare(args: argparse.Namespace) -> int:
 
 def _export(args: argparse.Namespace) -> int:
     chosen = cases(args.dtype, args.level, args.family)
-    written = dumps.export(chosen, args.folder, args.dtype, args.seed)
+    written = export(chosen, args.folder, args.dtype, args.seed)
     print(f"wrote {len(written)} cases and index.json to {args.folder}")
     if len(written) < len(chosen):
         print(f"left out {len(chosen) - len(written)} about mods, strides or call order")
@@ -95,24 +78,6 @@ def _show(report: Report | Comparison, as_json: bool) -> int:
     else:
         Console().print(report, soft_wrap=True)
     return 0 if report.passed else 1
-
-
-def _load(target: str, adapter: str | None) -> Callable[..., Any]:
-    module_name, _, function_name = target.rpartition(":")
-    if not module_name or not function_name:
-        raise ValueError(f"{target!r} must be MODULE:FUNCTION, such as my_kernels:attention")
-    path = Path(module_name)
-    folder, module_name = (path.parent, path.stem) if path.suffix == ".py" else ("", module_name)
-    sys.path.insert(0, str(Path(folder).resolve()))
-    try:
-        module = importlib.import_module(module_name)
-        function: Any = functools.reduce(getattr, function_name.split("."), module)
-    except Exception as error:  # importing runs their code, which may raise anything
-        raise ValueError(f"cannot load {target}: {type(error).__name__}: {error}") from error
-    if adapter is None:
-        return function
-    wrap, siblings = _ADAPTERS[adapter]
-    return wrap(function, *(getattr(module, name, None) for name in siblings))
 
 
 def _dtype(text: str) -> torch.dtype:
@@ -146,7 +111,7 @@ def _parser() -> argparse.ArgumentParser:
 
     on_check = command("check", _check, "run the conformance suite on a function")
     on_check("function", metavar="MODULE:FUNCTION", help="or FILE.py:FUNCTION")
-    on_check("--adapter", choices=_ADAPTERS, type=str.lower, help="the function's convention")
+    on_check("--adapter", choices=ADAPTERS, type=str.lower, help="the function's convention")
     on_check("--no-backward", action="store_true", help="check no gradients")
 
     on_compare = command("compare", _compare, "judge a dump of q, k, v and out")

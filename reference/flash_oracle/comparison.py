@@ -15,6 +15,7 @@ from .diagnosis import Diagnosis, diagnose
 from .diagnosis.evidence import Evidence
 from .measures import BACKWARD, Measure, measure_all
 from .problem import Problem
+from .terminal import printable
 from .tolerance import expected
 
 FORMAT_VERSION = 1
@@ -65,7 +66,7 @@ class Comparison:
         return Group(table, *map(Text, self._notes()), verdict)
 
     def _notes(self) -> list[str]:
-        notes = [f"not checked: {reason}" for reason in self.skipped]
+        notes = [f"not checked: {printable(reason)}" for reason in self.skipped]
         return notes if self.diagnosis is None else [*notes, str(self.diagnosis)]
 
 
@@ -105,7 +106,7 @@ def compare(
 def judge(
     call: Call, result: Result, grads: Any, sample: int | None
 ) -> tuple[Comparison, Evidence | None]:
-    """The verdict alone and, if it is a failure, what a diagnosis would start from."""
+    """Compare with no diagnosis. A failure comes with the evidence that `diagnose` takes."""
     actual = _named_results(call._problem, result, grads)
     answers = expected(call._problem, actual["out"], call.dout, call.dlse, sample)
 
@@ -116,7 +117,7 @@ def judge(
     report = Comparison(measure_all(call._problem, actual, answers), skipped)
     if report.passed:
         return report, None
-    return report, Evidence(call, actual, answers, report.failures[0], sample)
+    return report, Evidence(call, actual, answers, report.failures[0])
 
 
 def _named_results(problem: Problem, result: Result, grads: Any) -> dict[str, Tensor]:

@@ -1,9 +1,8 @@
-"""Write cases for another kernel to read, and make sense of what that kernel dumps."""
+"""Make sense of the tensors that another kernel dumps, and judge them."""
 
 import json
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +11,11 @@ from torch import Tensor
 
 from . import files
 from .comparison import FORMAT_VERSION, Comparison, compare
-from .conformance import Case
 from .files import FileError
-from .measures import BACKWARD, bound_for
+from .measures import BACKWARD
 from .options import OPTION_NAMES
 from .precision import Precision
 from .problem import Problem
-from .tolerance import expected
 
 # Names are matched without case or punctuation, so "dQ", "grad_q" and "q.grad" are all dq.
 _ALIASES = {
@@ -45,34 +42,6 @@ _NAMES = {name.replace("_", ""): name for name in (*_ALIASES, *OPTION_NAMES)}
 _NAMES |= {alias: name for name, aliases in _ALIASES.items() for alias in aliases.split()}
 _BY_ROW = ("q", "k", "v", "out", "dout", "dq", "dk", "dv")
 _PLAIN = ("causal", "align", "window", "scale", "softcap", "max_seqlen_q", "max_seqlen_k")
-
-
-def export(cases: Iterable[Case], folder: Path, dtype: torch.dtype, seed: int) -> list[Path]:
-    """Write one safetensors file for each case that plain tensors can describe, and an index."""
-    folder.mkdir(parents=True, exist_ok=True)
-    index = {}
-    for case in cases:
-        needs_python = case.score_mod or case.mask_mod or case.block_mask
-        if needs_python or case.view or case.order or case.inputs == "masked_nan":
-            continue
-        call = replace(case, sample_rows=None).build(dtype, "cpu", seed)
-        given = {"q": call.q, "k": call.k, "v": call.v, "dout": call.dout, "dlse": call.dlse}
-        given |= call.options
-        tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
-        answers = expected(call._problem, None, call.dout, call.dlse)
-        like_result = torch.empty(0, dtype=Precision.of(call.q).result)
-        for name in answers.keys() - {"gain"} - ({"dsink"} if case.sink is None else set()):
-            tensors[f"expected_{name}"] = answers[name].value
-            tensors[f"bound_{name}"] = bound_for(call._problem, name, like_result, answers[name])
-
-        options = {name: value for name, value in call.options.items() if name not in tensors}
-        metadata = {"version": str(FORMAT_VERSION), "layout": "bshd", "case": repr(case)}
-        name = re.sub(r"[^\w.+-]", "_", case.name.replace("/", "-")) + ".safetensors"
-        files.write(folder / name, tensors, metadata | {"options": json.dumps(options)})
-        index[name] = {"case": repr(case), "family": case.family, "options": options}
-    listing = {"version": FORMAT_VERSION, "dtype": str(dtype).removeprefix("torch."), "seed": seed}
-    (folder / "index.json").write_text(json.dumps(listing | {"files": index}, indent=1))
-    return [folder / name for name in index]
 
 
 def compare_files(
@@ -122,7 +91,7 @@ def _gather(
             raise FileError(f"{path} says that its layout is {stated}, not {layout}")
         layout = stated
         try:
-            found |= json.loads(metadata.get("options", "{}"))
+            found = {**found, **json.loads(metadata.get("options", "{}"))}
         except (TypeError, ValueError) as error:
             raise FileError(f"the options in {path} are not a JSON object: {error}") from error
         for theirs, value in found.items():

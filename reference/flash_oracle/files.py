@@ -26,12 +26,37 @@ def read(path: Path) -> tuple[dict[str, Any], Metadata]:
         raise FileError(f"there is no file {path}")
     if path.stat().st_size == 0:
         raise FileError(f"{path} is empty")
-    return readers[path.suffix.lower()](path)
+    try:
+        values, metadata = readers[path.suffix.lower()](path)
+    except FileError:
+        raise
+    except Exception as error:  # given damaged bytes, these libraries raise errors of every kind
+        kind = path.suffix.lower()
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        raise FileError(f"{path} is damaged, cut short, or not a {kind} file ({cause})") from error
+    for name, value in values.items():
+        if isinstance(value, Tensor) and not _is_plain(value):
+            raise FileError(f"{name!r} in {path} is not a dense tensor of real numbers")
+    return values, metadata
+
+
+def header(path: Path) -> tuple[list[str], Metadata]:
+    """The names and the metadata of a .safetensors file, without reading its tensors."""
+    safetensors = _import("safetensors")
+    try:
+        with safetensors.safe_open(path, framework="pt") as file:
+            return list(file.keys()), file.metadata() or {}
+    except safetensors.SafetensorError as error:
+        raise FileError(f"{path} is not a .safetensors file: {error}") from error
+
+
+def require_writer() -> None:
+    """Raise `FileError` unless the packages that `write` needs are installed."""
+    _import("safetensors")
+    _import("numpy")
 
 
 def write(path: Path, tensors: Mapping[str, Tensor], metadata: Metadata) -> None:
-    _import("safetensors")
-    _import("numpy")
     from safetensors.torch import save_file
 
     own_memory = {name: t.detach().cpu().contiguous().clone() for name, t in tensors.items()}
@@ -45,28 +70,28 @@ def _import(name: str) -> ModuleType:
         raise FileError(f"this format needs {name}: pip install 'flash-ladder[files]'") from error
 
 
+def _is_plain(tensor: Tensor) -> bool:
+    exotic = tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.is_complex()
+    return tensor.layout == torch.strided and not exotic
+
+
 def _safetensors(path: Path) -> tuple[dict[str, Any], Metadata]:
-    safetensors = _import("safetensors")
-    try:
-        with safetensors.safe_open(path, framework="pt") as file:
-            names = file.keys()
-            return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
-    except safetensors.SafetensorError as error:
-        raise FileError(f"{path} is cut short, or is not safetensors: {error}") from error
+    with _import("safetensors").safe_open(path, framework="pt") as file:
+        names = file.keys()
+        return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
 
 
 def _npz(path: Path) -> tuple[dict[str, Any], Metadata]:
     numpy = _import("numpy")
-    if not zipfile.is_zipfile(path):
-        raise FileError(f"{path} is cut short, or is not an .npz archive")
-    try:
-        with numpy.load(path, allow_pickle=False) as archive:
-            arrays = {name: archive[name] for name in archive.files}
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise FileError(f"{path} is damaged, or holds pickled objects: {error}") from error
+    _check_archive(path)
+    with numpy.load(path, allow_pickle=False) as archive:
+        arrays = {name: archive[name] for name in archive.files}
 
     values = {}
     for name, array in arrays.items():
+        if isinstance(array, bytes):  # a member of the archive that is not an array
+            values[name] = array
+            continue
         if array.dtype.kind in "US":
             values[name] = array.tolist()
             continue
@@ -77,15 +102,23 @@ def _npz(path: Path) -> tuple[dict[str, Any], Metadata]:
 
 
 def _pt(path: Path) -> tuple[dict[str, Any], Metadata]:
+    if zipfile.is_zipfile(path):  # torch's older format is a bare pickle
+        _check_archive(path)
     try:
         found = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise FileError(
-            f"{path} is cut short, or holds objects that only running its code could load: "
-            "save a dict of tensors and plain values"
+            f"{path} is damaged, cut short, or holds objects that only running its code could "
+            "load: save a dict of tensors and plain values"
         ) from error
-    except (RuntimeError, EOFError, OSError, ValueError, IndexError, KeyError) as error:
-        raise FileError(f"{path} is cut short, or is not from torch.save") from error
     if not isinstance(found, Mapping):
         raise FileError(f"{path} holds a {type(found).__name__}: save a dict such as {{'q': q}}")
     return {str(name): value for name, value in found.items()}, {}
+
+
+def _check_archive(path: Path) -> None:
+    """Verify a zip file's checksums, or a flipped bit in a tensor would be blamed on the kernel."""
+    with zipfile.ZipFile(path) as archive:
+        has_checksums = any(member.CRC for member in archive.infolist())  # torch can leave them out
+        if has_checksums and (name := archive.testzip()) is not None:
+            raise FileError(f"{path} is damaged: {name!r} does not match its checksum")

@@ -86,11 +86,11 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Tensor, 
         out, lse = out + zero, lse + zero
 
     for index, block in enumerate(blocks(problem)):
-        O, L = _attend_again_later(block) if needs_grad and index > 0 else attend(block)
+        O, L = _attend_checkpointed(block) if needs_grad and index > 0 else attend(block)
         out[block.q_at], lse[block.lse_at] = O, L[..., 0]
     return out, lse
 
 
-def _attend_again_later(block: Block) -> tuple[Tensor, Tensor]:
+def _attend_checkpointed(block: Block) -> tuple[Tensor, Tensor]:
     """Autograd would keep every block's P. As in a kernel, recompute it in the backward."""
     return checkpoint(lambda: attend(replace(block)), use_reentrant=False, preserve_rng_state=False)

@@ -64,7 +64,10 @@ def quantize_kv(x: Tensor, **options: Any) -> Quantized:
 
 
 def quantize_q(q: Tensor, heads_kv: int, **options: Any) -> Quantized:
-    """The same for Q, by `cu_seqlens_q` and `seqused_q`. The heads of a group share a descale."""
+    """Q as e4m3, with one descale for each GQA group that takes its largest value to 448.
+
+    The options `cu_seqlens_q` and `seqused_q` give the layout.
+    """
     return _quantize_heads("q", q, heads_kv, Options.parse(options))
 
 

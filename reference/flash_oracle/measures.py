@@ -56,7 +56,7 @@ def measure_all(
 
 
 def bound_for(problem: Problem, name: str, actual: Tensor, answer: Expected) -> Tensor:
-    """A result that is handed back wider than the inputs may still have been rounded on the way."""
+    """Each element's allowed error. A result wider than the inputs may have been rounded too."""
     precision = Precision.of(problem.q)
     if name in ("lse", "sum_odo"):
         return answer.bound(precision.accumulator)

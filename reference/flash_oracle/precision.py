@@ -16,7 +16,7 @@ class Precision:
 
     @classmethod
     def of(cls, q: Tensor) -> "Precision":
-        """Q decides: beside a 16-bit Q, an e4m3 K and V are widened and not the reverse."""
+        """The formats follow Q's dtype: under a 16-bit Q, an e4m3 K and V are widened."""
         result = torch.bfloat16 if q.dtype == E4M3 else q.dtype
         return cls(q.dtype, result, torch.float64 if q.dtype == torch.float64 else torch.float32)
 

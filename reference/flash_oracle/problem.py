@@ -74,7 +74,7 @@ class Problem:
             )
 
     def _sink(self) -> Tensor:
-        """No sink is a sink of -inf, so the math needs no second path."""
+        """Each head's sink logit. Without the option it is -inf, which changes no result."""
         sink = self.options.sink
         if sink is None:
             return self.full((self.heads,), -math.inf)

@@ -13,7 +13,8 @@ import pytest
 import torch
 
 from .conformance import CaseResult, cases
-from .conformance.case import LEVELS, Attention
+from .conformance.calling import Attention
+from .conformance.case import LEVELS
 
 _SETTINGS = {
     "dtype": torch.bfloat16,

@@ -35,7 +35,7 @@ class Expected:
     slack: Tensor  # the error allowed before the result's own, last rounding; inf if not checked
 
     def bound(self, dtype: torch.dtype) -> Tensor:
-        """Add that rounding: half the gap between two neighbours in `dtype`."""
+        """The slack, plus the result's rounding: half the gap between neighbours in `dtype`."""
         size = self.value.abs().nan_to_num(posinf=0) + self.slack
         return self.slack + (size.log2().floor().exp2() * unit(dtype)).clamp(min=underflow(dtype))
 
@@ -139,6 +139,22 @@ def expected(
     return answers
 
 
+@torch.no_grad()
+def expected_in(
+    block: Block, upstream: tuple[Tensor, Tensor] | None = None, bias: Tensor | None = None
+) -> dict[str, Expected]:
+    """What one block's out and LSE should be or, given its `(dO, dLSE)`, its gradients.
+
+    `bias` is added to the scores. Results are shaped `(sequences, heads, rows or keys, ...)`.
+    """
+    hardware = _Hardware.of(block.problem.q)
+    forward = _forward(block, hardware, bias)
+    found = {"out": (forward.O, forward.O_error), "lse": (forward.lse, forward.lse_error)}
+    if upstream is not None:
+        found = _backward(block, forward, hardware, None, *upstream)
+    return {name: Expected(*pair) for name, pair in found.items()}
+
+
 def _store(whole: Tensor, name: str, block: Block, part: Tensor) -> None:
     if name in ("out", "dq"):
         whole[block.q_at] = part
@@ -150,12 +166,14 @@ def _store(whole: Tensor, name: str, block: Block, part: Tensor) -> None:
         whole[block.lse_at] = part[..., 0]
 
 
-def _forward(block: Block, hardware: _Hardware) -> _Forward:
+def _forward(block: Block, hardware: _Hardware, bias: Tensor | None = None) -> _Forward:
     add, operand = hardware.add, hardware.precision.operand
     capped, capped_error = _capped_scores(block, hardware)
     S, S_error = modify(block, capped), capped_error
     if block.problem.options.score_mod is not None:
         S_error = S_error * mod_slope(block, capped).abs() + 8 * add * (S.abs() + capped.abs())
+    if bias is not None:
+        S, S_error = S + bias, S_error + 8 * add * bias.abs()
     P, lse = probabilities(block, S)
     P = P.contiguous()
     hidden = P == 0

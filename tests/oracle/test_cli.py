@@ -154,3 +154,60 @@ def test_a_missing_extra_is_named(run, dump, monkeypatch):
     save_file(dump, "a.safetensors")
     monkeypatch.setitem(sys.modules, "safetensors", None)
     assert "pip install 'flash-ladder[files]'" in run("compare a.safetensors")[1]
+
+
+@pytest.mark.parametrize("name", ["a.pt", "a.npz", "packed.npz"])
+def test_a_flipped_bit_is_refused_or_changes_nothing(run, dump, tmp_path, name):
+    torch.save(dump, "a.pt")
+    wide = {key: t.float().numpy() for key, t in dump.items()}
+    numpy.savez("a.npz", **wide)
+    numpy.savez_compressed("packed.npz", **wide)
+    line, whole = (
+        f"compare {name} --layout bshd --causal --dtype bf16",
+        (tmp_path / name).read_bytes(),
+    )
+    right = run(line)
+    for at in (*range(0, 200, 7), *range(200, len(whole), 4001), *range(-300, 0, 11)):
+        damaged = bytearray(whole)
+        damaged[at] ^= 0x55
+        (tmp_path / name).write_bytes(damaged)
+        status, printed = found = run(line)
+        assert found == right or (status, printed[:13]) == (2, "flash-oracle:"), (at, printed)
+
+
+@pytest.mark.parametrize(
+    "spoil", [torch.Tensor.to_sparse, torch.Tensor.cfloat, lambda t: t.to("meta")]
+)
+def test_a_tensor_with_no_plain_values_is_refused(run, dump, spoil):
+    torch.save(dump | {"k": spoil(dump["k"].float())}, "a.pt")
+    assert "'k' in a.pt is not a dense tensor" in run("compare a.pt --layout bshd")[1]
+
+
+def test_escape_codes_in_a_dumps_names_are_spelled_out(run, dump):
+    torch.save(dump | {"\x1b[2J[/red]": 0}, "a.pt")
+    assert r"not checked: \x1b[2J[/red]" in run("compare a.pt --layout bshd --causal")[1]
+
+
+@pytest.mark.parametrize("theirs", ["index", "index of files", "case", "case with results", "link"])
+def test_export_overwrites_only_its_own_files(run, tmp_path, theirs):
+    folder = tmp_path / "cases"
+    assert (
+        run("export cases --family bias")[0] == run("export cases --family bias --seed 1")[0] == 0
+    )
+    case = min(folder.glob("*.safetensors"))
+    if theirs.startswith("index"):
+        (folder / "index.json").write_text(
+            "[1]" if theirs == "index" else '{"version":1,"files":{}}'
+        )
+    elif theirs == "case":
+        case.write_text("notes")
+    elif theirs == "link":
+        case.symlink_to(case.rename(tmp_path / "elsewhere"))
+    else:
+        with safe_open(case, "pt") as file:
+            metadata = file.metadata()
+        save_file({"out": torch.ones(1)}, case, metadata)
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    status, printed = run("export cases --family bias,basic")
+    assert (status, "was not written by export" in printed) == (2, True)
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before

@@ -1,4 +1,4 @@
-"""Questions that more than one adapter asks about a call."""
+"""Helpers that the adapters share, to decline a call or to translate its mask."""
 
 from collections.abc import Collection
 

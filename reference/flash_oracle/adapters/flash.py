@@ -57,7 +57,7 @@ def flash_attention_2(
 def flash_attention_3(
     func: Function, varlen_func: Function | None = None, with_kvcache: Function | None = None
 ) -> Attention:
-    """For the same three functions of version 3, `flash_attn_interface`."""
+    """For FlashAttention-3's `flash_attn_func` and its varlen and kvcache siblings."""
 
     def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
         problem = Problem(q, k, v, options)
@@ -191,7 +191,7 @@ def _in_use(layout: Layout, tensor: Tensor) -> Tensor:
 
 
 def _guarded(problem: Problem) -> list[Tensor]:
-    """These libraries promise nothing about unused rows. Keep their values; drop their gradient."""
+    """Return q, k and v with no gradient in unused rows, which these libraries leave undefined."""
     pairs = ((problem.queries, problem.q), (problem.keys, problem.k), (problem.keys, problem.v))
     return [
         torch.where(_in_use(layout, t), t, t.detach()) if t.requires_grad else t

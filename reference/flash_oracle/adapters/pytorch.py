@@ -75,7 +75,7 @@ def _swap(*tensors: Tensor) -> list[Tensor]:
 
 
 def _shared_arguments(problem: Problem) -> dict[str, Any]:
-    """Only what differs from the default, since a look-alike function may take no more."""
+    """The scale and GQA arguments, left out at their defaults: a look-alike may not take them."""
     given: dict[str, Any] = {} if problem.options.scale is None else {"scale": problem.scale}
     return given | ({"enable_gqa": True} if problem.group > 1 else {})
 

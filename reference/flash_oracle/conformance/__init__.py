@@ -3,7 +3,8 @@
 from ..call import Call
 from .case import Case
 from .families import FAMILIES, cases
-from .report import CaseResult, Report
+from .report import Report
+from .result import CaseResult
 from .suite import check
 
 __all__ = ["FAMILIES", "Call", "Case", "CaseResult", "Report", "cases", "check"]

@@ -1,6 +1,7 @@
 """Choices that cost accuracy but that a right kernel may make. They fail nothing.
 
-A lost key still fails where every P is 1 and nothing is excused, and a bias fails in the gain.
+Real faults cannot hide behind them. Where all scores are equal, P is exact and nothing is excused,
+so a lost key still fails. A systematic error still fails the `gain` measure.
 """
 
 from dataclasses import replace
@@ -8,12 +9,12 @@ from dataclasses import replace
 from ..diagnosis.evidence import Evidence
 from ..diagnosis.symptoms import summed_narrow
 from ..tolerance import unit
-from .case import Case
+from .recipe import Recipe
 
 MASKED_NAN = "NaN in a masked row of V reaches other rows, as it does in any plain P @ V"
 
 
-def advice_for(case: Case, evidence: Evidence, name: str) -> str | None:
+def advice_for(case: Recipe, evidence: Evidence, name: str) -> str | None:
     """The choice that would put this quantity just out of bounds, if there is one."""
     equal_scores = case.inputs in ("marked", "sunken", "abyss", "aligned")
     exact_P = equal_scores and case.sink is None and case.score_mod is None

@@ -4,7 +4,8 @@ import contextlib
 import inspect
 import math
 import re
-from collections.abc import Mapping
+from asyncio import CancelledError
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +13,13 @@ import torch
 from torch import Tensor
 
 from ..call import Call
-from .case import Attention, Case
+from .recipe import Recipe
+from .storage import build
+
+Attention = Callable[..., Any]
+
+# What a checked function may raise and only fail its case. Ctrl-C, and pytest's skip, pass through.
+FAILURES = (Exception, SystemExit, GeneratorExit, CancelledError, BaseExceptionGroup)
 
 # How torch says that a function has no backward, when nobody wrote a message for it.
 _NO_BACKWARD = re.compile(
@@ -27,8 +34,8 @@ class Outcome:
     no_backward: str | None = None  # why the backward that the case asks for was not run
 
 
-def perform(fn: Attention, case: Case, call: Call, seed: int) -> Outcome:
-    """Raises whatever `fn` raises. `call` is handed over, and `fn` may spoil it."""
+def perform(fn: Attention, case: Recipe, call: Call, seed: int) -> Outcome:
+    """Call `fn` as the case asks, and raise what it raises. It may overwrite `call`'s tensors."""
     _decline_unknown_options(fn, call)
     _call_before(fn, case, call, seed)
     if call.dout is None:
@@ -38,7 +45,11 @@ def perform(fn: Attention, case: Case, call: Call, seed: int) -> Outcome:
     except Exception as error:
         if not isinstance(error, NotImplementedError) and not _NO_BACKWARD.search(str(error)):
             raise
-        return Outcome(_forward(fn, case, call, seed), no_backward=str(error) or "declined")
+        return Outcome(_forward(fn, case, call, seed), no_backward=first_line(error) or "declined")
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip().splitlines() or [""])[0]
 
 
 def _decline_unknown_options(fn: Attention, call: Call) -> None:
@@ -52,16 +63,16 @@ def _decline_unknown_options(fn: Attention, call: Call) -> None:
         raise NotImplementedError(f"takes no {unknown[0]}")
 
 
-def _forward(fn: Attention, case: Case, call: Call, seed: int) -> Any:
+def _forward(fn: Attention, case: Recipe, call: Call, seed: int) -> Any:
     _soil_free_memory(call)
     result = fn(call.q, call.k, call.v, **call.options)
     if case.order == "interleaved":  # must leave the first result, and its saved state, alone
-        _call_aside(fn, case.build(call.q.dtype, call.q.device, seed + 1))
+        _call_aside(fn, build(case, call.q.dtype, call.q.device, seed + 1))
     return result
 
 
 @torch.enable_grad()
-def _forward_and_backward(fn: Attention, case: Case, call: Call, seed: int) -> Outcome:
+def _forward_and_backward(fn: Attention, case: Recipe, call: Call, seed: int) -> Outcome:
     leaves = {"dq": call.q, "dk": call.k, "dv": call.v}
     if "sink" in call.options:
         leaves["dsink"] = call.options["sink"]
@@ -89,11 +100,11 @@ def _forward_and_backward(fn: Attention, case: Case, call: Call, seed: int) -> O
     return Outcome(result, grads)
 
 
-def _call_before(fn: Attention, case: Case, call: Call, seed: int) -> None:
-    """Leave behind whatever state the case is about."""
+def _call_before(fn: Attention, case: Recipe, call: Call, seed: int) -> None:
+    """Make the earlier calls that a `call_order` case asks for, which may leave state in `fn`."""
     dtype, device = call.q.dtype, call.q.device
     if case.order == "refilled":  # the same addresses, holding other values
-        mine, other = (call.q, call.k, call.v), case.build(dtype, device, seed + 1)
+        mine, other = (call.q, call.k, call.v), build(case, dtype, device, seed + 1)
         kept = [tensor.clone() for tensor in mine]
         for tensor, values in zip(mine, (other.q, other.k, other.v), strict=True):
             tensor.copy_(values)
@@ -101,7 +112,7 @@ def _call_before(fn: Attention, case: Case, call: Call, seed: int) -> None:
         for tensor, values in zip(mine, kept, strict=True):
             tensor.copy_(values)
     elif case.order == "after_longer":  # a workspace full of NaN
-        longer = replace(case, len_q=320, len_k=320).build(dtype, device, seed)
+        longer = build(replace(case, len_q=320, len_k=320), dtype, device, seed)
         _call_aside(fn, replace(longer, v=torch.full_like(longer.v, math.nan)))
     elif case.order == "after_other_options":  # a cache whose key leaves something out
         _call_aside(fn, call.with_options(causal=not case.causal, scale=0.5))
@@ -115,7 +126,7 @@ def _call_aside(fn: Attention, call: Call) -> None:
 
 
 def _soil_free_memory(call: Call) -> None:
-    """`torch.empty` tends to return what was freed last. Then a row that is never written shows."""
+    """Free some memory full of NaN. `torch.empty` tends to reuse it, so unwritten rows show."""
     shapes = (call.q.shape, call.k.shape, call.v.shape, (*call.q.shape[:-1], call.v.shape[-1]))
     size = max(call.q.itemsize, 2)
     # A byte of all ones makes NaN in every floating-point format.

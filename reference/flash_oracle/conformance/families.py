@@ -18,7 +18,7 @@ Cases = Iterator[Case]
 
 _quick = partial(Case, level="quick")
 _thorough = partial(Case, level="thorough")
-_RAGGED: dict[str, Any] = {"len_q": (70, 1, 133), "len_k": (150, 67, 133)}
+_VARLEN: dict[str, Any] = {"len_q": (70, 1, 133), "len_k": (150, 67, 133)}
 
 
 def basic() -> Cases:
@@ -94,7 +94,7 @@ def window() -> Cases:
 
 
 def heads() -> Cases:
-    """Grouped and multi-query heads, with groups that straddle a tile."""
+    """GQA and MQA, with groups that straddle a tile."""
     yield _quick(19, 70, heads=28, group=7, inputs="peaked", loss="out")
     yield _quick(40, 140, batch=2, heads=4, group=2, inputs="marked", causal=True, loss="out")
     yield Case(70, 70, heads=6, group=6, inputs="peaked", loss="out")
@@ -148,9 +148,9 @@ def mods() -> Cases:
 
 
 def ragged() -> Cases:
-    """Packed and padded sequences of unequal lengths, with stale values in unused rows."""
+    """Varlen: packed and padded sequences, with stale values in unused rows."""
     for layout in ("packed", "padded"):
-        case = Case(**_RAGGED, heads=2, layout=layout, loss="out")
+        case = Case(**_VARLEN, heads=2, layout=layout, loss="out")
         yield replace(case, inputs="marked", causal=True, level="quick")
         yield replace(case, inputs="peaked", spare=5)
     yield Case((144, 30, 130), (144, 30, 130), layout="packed", causal=True, loss="out")
@@ -166,7 +166,7 @@ def paged() -> Cases:
     for page_size in (1, 16, 48, 256):
         yield replace(case, page_size=page_size)
     yield Case(1, (700, 256), layout="paged", page_size=256, inputs="peaked")
-    yield Case(**_RAGGED, layout="packed_paged", page_size=256, inputs="peaked", causal=True)
+    yield Case(**_VARLEN, layout="packed_paged", page_size=256, inputs="peaked", causal=True)
 
 
 def pairs() -> Cases:
@@ -236,7 +236,7 @@ def unused_nan() -> Cases:
     """NaN in memory that no sequence uses. Zero times NaN is NaN."""
     case = partial(Case, unused="nan", loss="out")
     yield case(9, (32, 64, 96, 48), layout="padded", spare=32, level="quick")
-    yield case(**_RAGGED, layout="padded", causal=True)
+    yield case(**_VARLEN, layout="padded", causal=True)
     yield case((144, 88, 12), (144, 88, 12), layout="packed", spare=2, level="quick")
     yield case((144, 288, 512), (144, 288, 512), layout="packed", spare=2)
     for page_size in (32, 256):
@@ -283,7 +283,7 @@ def e4m3() -> Cases:
     yield replace(case, descale="scalar", level="quick")
     yield replace(case, descale="per_head", level="quick")
     yield replace(case, descale="per_head", softcap=5.0, causal=True)
-    yield Case(**_RAGGED, layout="packed", descale="per_head", sink=3.0)
+    yield Case(**_VARLEN, layout="packed", descale="per_head", sink=3.0)
     yield Case(1, 131_072, inputs="flat")
 
 

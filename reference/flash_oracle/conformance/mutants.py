@@ -11,7 +11,7 @@ from types import ModuleType
 
 import torch
 
-from .case import Attention
+from .calling import Attention
 
 _MODULES = (
     "options",

@@ -1,74 +1,29 @@
 """What a run found: as text, as a rich table and as JSON."""
 
-import textwrap
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ..comparison import FORMAT_VERSION, Comparison
-from ..diagnosis import Diagnosis
+from ..comparison import FORMAT_VERSION
 from ..measures import BACKWARD
 from .case import Case
+from .result import CaseResult
 
 _STATUSES = ("passed", "failed", "skipped", "advice")
 _EXAMPLES = 4
 
 
 @dataclass(frozen=True, eq=False)
-class CaseResult:
-    case: Case
-    status: Literal["passed", "failed", "skipped", "advice"]
-    reason: str = ""  # the exception, the reason for declining, or the advice
-    comparison: Comparison | None = None
-    smallest: Case | None = None  # the smallest case found that fails in the same way
-    reproduction: str = ""
-
-    @property
-    def name(self) -> str:
-        return self.case.name
-
-    @property
-    def diagnosis(self) -> Diagnosis | None:
-        return None if self.comparison is None else self.comparison.diagnosis
-
-    @property
-    def headline(self) -> str:
-        """One line, which is the same for failures that have the same cause."""
-        if self.diagnosis is None:
-            return self.reason
-        return (*self.diagnosis.causes, f"{self.diagnosis.quantity} is wrong")[0]
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "family": self.case.family,
-            "case": repr(self.case),
-            "status": self.status,
-            "reason": self.reason,
-            "comparison": None if self.comparison is None else self.comparison.to_dict(),
-            "smallest": None if self.smallest is None else repr(self.smallest),
-            "reproduction": self.reproduction,
-        }
-
-    def __repr__(self) -> str:
-        details = [str(self.diagnosis or self.reason)]
-        if self.reproduction:
-            details += ["to reproduce, with your function as fn:"]
-            details += [textwrap.indent(self.reproduction, "    ")]
-        return f"{self.name}: {self.status}\n{textwrap.indent(chr(10).join(details), '  ')}".strip()
-
-
-@dataclass(frozen=True, eq=False)
 class Report:
     """The report of `check`. It is true if it passed, and prints its diagnosis."""
 
-    results: list[CaseResult]
+    results: list[CaseResult[Case]]
     dtype: torch.dtype
     device: str
     level: str
@@ -80,15 +35,15 @@ class Report:
         return not self.failures and bool(self._with("passed"))
 
     @property
-    def failures(self) -> list[CaseResult]:
+    def failures(self) -> list[CaseResult[Case]]:
         return self._with("failed")
 
     @property
-    def skipped(self) -> list[CaseResult]:
+    def skipped(self) -> list[CaseResult[Case]]:
         return self._with("skipped")
 
     @property
-    def advice(self) -> list[CaseResult]:
+    def advice(self) -> list[CaseResult[Case]]:
         return self._with("advice")
 
     @property
@@ -123,7 +78,7 @@ class Report:
     def __rich__(self) -> Group:
         return Group(self._table(), *self._examples(), Text(), *self._summary())
 
-    def _with(self, status: str) -> list[CaseResult]:
+    def _with(self, status: str) -> list[CaseResult[Case]]:
         return [result for result in self.results if result.status == status]
 
     def _table(self) -> Table:
@@ -135,7 +90,7 @@ class Report:
             ratios = [m.ratio for found in judged if found is not None for m in found.measures]
             worst = f"{max(ratios):.3g}" if ratios else ""
             cells = (str(counts[status] or "") for status in _STATUSES[:3])
-            table.add_row(family, *cells, worst, style="red" if counts["failed"] else None)
+            table.add_row(Text(family), *cells, worst, style="red" if counts["failed"] else None)
         return table
 
     def _examples(self) -> Iterator[RenderableType]:

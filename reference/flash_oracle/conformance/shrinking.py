@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from .case import Case
+from .recipe import AnyRecipe, Recipe
 
 _MAX_TRIES = 60
-_PLAIN = Case(1, 1)
-# Head dims stay, because a kernel takes few of them. The rest are only of use together.
+_PLAIN = Recipe(1, 1)
+# Never reset alone: a kernel takes few head dims, and the others depend on other fields.
 _KEPT = ("len_q", "len_k", "dim", "heads", "layout", "page_size", "sample_rows")
 
 
-def shrink(case: Case, still_fails: Callable[[Case], bool]) -> Case:
+def shrink(case: AnyRecipe, still_fails: Callable[[AnyRecipe], bool]) -> AnyRecipe:
     tried = {case}
     while True:
         for smaller in _simpler(case):
@@ -27,8 +27,8 @@ def shrink(case: Case, still_fails: Callable[[Case], bool]) -> Case:
             return case
 
 
-def _simpler(case: Case) -> Iterator[Case]:
-    """Boldest first."""
+def _simpler(case: AnyRecipe) -> Iterator[AnyRecipe]:
+    """Yield cases that are simpler in one way, the largest simplifications first."""
     len_q, len_k = case.len_q, case.len_k
     if isinstance(len_q, tuple) or isinstance(len_k, tuple):
         each_q, each_k = case._lengths()

@@ -11,14 +11,14 @@ from ..call import Call
 from ..masking import Band
 from ..options import Options
 from ..precision import E4M3, Precision
-from .case import Case
 from .mods import MASK_MODS, SCORE_MODS
+from .recipe import Recipe
 from .values import INPUTS, Draft
 
 _T = TypeVar("_T")
 
 
-def build(case: Case, dtype: torch.dtype, device: torch.device, seed: int) -> Call:
+def build(case: Recipe, dtype: torch.dtype, device: torch.device, seed: int) -> Call:
     with torch.device("cpu"):  # so that a seed gives the same values on every device
         generator = torch.Generator().manual_seed(seed)
         draft = _draft(case, dtype, generator)
@@ -50,14 +50,14 @@ def _look_up(field: str, table: Mapping[str, _T], name: str) -> _T:
     return table[name]
 
 
-def _longest(case: Case) -> tuple[int, int]:
+def _longest(case: Recipe) -> tuple[int, int]:
     len_q, len_k = (
         side if isinstance(side, int) else max(side) for side in (case.len_q, case.len_k)
     )
     return len_q, len_k
 
 
-def _draft(case: Case, dtype: torch.dtype, generator: torch.Generator) -> Draft:
+def _draft(case: Recipe, dtype: torch.dtype, generator: torch.Generator) -> Draft:
     batch, (len_q, len_k) = len(case._lengths()[0]), _longest(case)
     heads_kv, dim_v = case.heads // case.group, case.dim_v or case.dim
     shapes = [
@@ -73,7 +73,7 @@ def _draft(case: Case, dtype: torch.dtype, generator: torch.Generator) -> Draft:
 
 
 def _lay_out(
-    case: Case, draft: Draft, generator: torch.Generator
+    case: Recipe, draft: Draft, generator: torch.Generator
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Move each sequence's used rows to where the layout keeps them, and fill the rest."""
     tensors = {"q": draft.q, "k": draft.k, "v": draft.v, "dout": draft.dout}
@@ -116,13 +116,13 @@ def _lay_out(
 
 
 def _page_table(used: Tensor, page_size: int, generator: torch.Generator) -> Tensor:
-    """Shuffled, with room to grow. Entries past a sequence's end point at pages that none uses."""
+    """A table of shuffled pages. Entries past a sequence's end point at pages that none uses."""
     per_sequence = math.ceil(max(used.tolist(), default=0) / page_size) + 1
     pages = torch.randperm(len(used) * per_sequence, generator=generator)
     return pages.view(len(used), per_sequence).int()
 
 
-def _behind_window(case: Case, table: Tensor) -> Tensor:
+def _behind_window(case: Recipe, table: Tensor) -> Tensor:
     """True for each page that ends before the first key that any query sees."""
     options = Options(align=case.align or "bottom_right", window=case.window)
     bands = (Band.of(options, *lengths) for lengths in zip(*case._lengths(), strict=True))
@@ -130,7 +130,7 @@ def _behind_window(case: Case, table: Tensor) -> Tensor:
     return (torch.arange(table.shape[1]) + 1) * case.page_size <= first_seen[:, None]
 
 
-def _options(case: Case, generator: torch.Generator) -> dict[str, Any]:
+def _options(case: Recipe, generator: torch.Generator) -> dict[str, Any]:
     plain = ("causal", "align", "window", "scale", "softcap")
     options = {name: value for name, value in case._changed().items() if name in plain}
     if case.sink is not None:
@@ -148,7 +148,7 @@ def _options(case: Case, generator: torch.Generator) -> dict[str, Any]:
     return options
 
 
-def _block_mask(case: Case, device: torch.device) -> Any:
+def _block_mask(case: Recipe, device: torch.device) -> Any:
     from torch.nn.attention.flex_attention import create_block_mask
 
     mask_mod = _look_up("block_mask", MASK_MODS, str(case.block_mask))
@@ -162,12 +162,12 @@ def _cast(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def _heads_first(*tensors: Tensor) -> tuple[Tensor, ...]:
-    """Stored as `(batch, heads, seqlen, dim)`, as most models keep them."""
+    """Store the tensors as `(batch, heads, seqlen, dim)`, as most models keep them."""
     return tuple(t.transpose(-3, -2).contiguous().transpose(-3, -2) for t in tensors)
 
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, dout: Tensor) -> tuple[Tensor, ...]:
-    """Slices of one projection's output."""
+    """Make Q, K and V slices of one tensor, as a fused projection leaves them."""
     heads = [t.shape[-2] for t in (q, k, v)]
     return (*torch.cat([q, k, v], dim=-2).split(heads, dim=-2), dout)
 

@@ -25,7 +25,7 @@ class Draft:
 
     @property
     def progress(self) -> Tensor:
-        """0 at the first key and 1 at the last."""
+        """Each key's position, scaled to run from 0 at the first key to 1 at the last."""
         return torch.linspace(0, 1, self.k.shape[1])[:, None]
 
     def add_to_scores(self, bias: Tensor | float) -> None:
@@ -35,7 +35,7 @@ class Draft:
 
 
 def _gaussian(draft: Draft) -> None:
-    """Keep the noise: what most tests use."""
+    """Leave the tensors Gaussian, as most attention tests do."""
 
 
 def _peaked(draft: Draft, by: float = 2) -> None:
@@ -64,7 +64,7 @@ def _marked(draft: Draft) -> None:
 
 
 def _sunken(draft: Draft) -> None:
-    """Marked, with every score near -20: one unmasked key of padding outweighs them all."""
+    """As `_marked`, but every score is near -20, so one unmasked key of padding outweighs all."""
     _marked(draft)
     draft.add_to_scores(-20)
 
@@ -81,7 +81,7 @@ def _abyss(draft: Draft) -> None:
 
 
 def _equal(draft: Draft, value: float) -> None:
-    """Marked, with all of Q and K equal to `value`. Out is the mean of V, however huge S is."""
+    """As `_marked`, but all of Q and K equal `value`. Out is the mean of V, however huge S is."""
     _marked(draft)
     draft.q.fill_(value)
     draft.k.fill_(value)

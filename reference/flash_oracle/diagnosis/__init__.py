@@ -1,21 +1,17 @@
 """From a wrong result to a sentence about what is wrong."""
 
-import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ..measures import json_number
-from ..tolerance import expected
 from .evidence import Evidence
-from .mistakes import Guess, guesses
+from .fitting import fitting_causes
+from .mistakes import guesses
 from .patterns import HeatMap, heat_map, patterns
-from .symptoms import coarse_lse, summed_narrow, symptom, wrong_factor
+from .symptoms import coarse_lse, missing_sink_terms, summed_narrow, symptom, wrong_factor
 
 __all__ = ["Diagnosis"]
-
-_SCREEN_ROWS = 8  # nearly every wrong guess shows on a few rows
-_MAX_BACKWARD_SCORES = 2**24  # a guess about gradients costs a whole backward
 
 
 @dataclass(frozen=True)
@@ -50,7 +46,10 @@ class Diagnosis:
 
 
 def diagnose(evidence: Evidence, suspects: Collection[str] = (), search: bool = True) -> Diagnosis:
-    """`suspects` are tried first. If none of them fits, `search` tries every known mistake."""
+    """Say where a result is wrong, and why.
+
+    The causes in `suspects` are tried first. If none fits, `search` tries every known mistake.
+    """
     measure, causes = evidence.measure, _causes(evidence, suspects, search)
     detail = f"{measure.actual:.6g} for {measure.expected:.6g}, {measure.bound:.2g} allowed"
     if measure.name == "gain":
@@ -74,48 +73,14 @@ def _causes(evidence: Evidence, suspects: Collection[str], search: bool) -> tupl
         return (cause,)
     factor = wrong_factor(evidence)
     found: list[str] = []
-    if (suspects or search) and _worth_guessing(evidence):
-        candidates = list(guesses(evidence))
-        found = _fitting(evidence, (guess for guess in candidates if guess.cause in suspects))
+    if evidence.name == "dsink":
+        found = list(missing_sink_terms(evidence))
+    elif (suspects or search) and not evidence.actual[evidence.name].isnan().any():
+        if suspects:
+            found = fitting_causes(evidence, (g for g in guesses(evidence) if g.cause in suspects))
         if search and not found and factor not in suspects:
-            others = (guess for guess in candidates if guess.cause not in suspects)
-            found = _fitting(evidence, others)
+            others = (guess for guess in guesses(evidence) if guess.cause not in suspects)
+            found = fitting_causes(evidence, others)
     if not found and factor is None and summed_narrow(evidence, evidence.name):
         return (f"{evidence.name} is summed in 16 bits",)
     return tuple(filter(None, [*found, factor]))
-
-
-def _worth_guessing(evidence: Evidence) -> bool:
-    problem = evidence.problem
-    if evidence.name in ("out", "lse"):
-        return not evidence.actual[evidence.name].isnan().any()
-    scores = int((problem.queries.lengths * problem.keys.lengths).sum()) * problem.heads
-    return evidence.sample is None and scores <= _MAX_BACKWARD_SCORES
-
-
-def _fitting(evidence: Evidence, candidates: Iterable[Guess]) -> list[str]:
-    causes: list[str] = []
-    for guess in candidates:
-        if guess.cause not in causes and _fits(evidence, guess):
-            causes.append(guess.cause)
-    return causes
-
-
-def _fits(evidence: Evidence, guess: Guess) -> bool:
-    name, call = evidence.name, guess.call
-    backward = name not in ("out", "lse")
-    upstream = (call.dout, call.dlse) if backward else (None, None)
-    screen = [] if evidence.of_keys or name == "dsink" or evidence.sample else [_SCREEN_ROWS]
-    for sample in (*screen, evidence.sample):
-        try:
-            answers = expected(call._problem, None, *upstream, sample)
-        except (ValueError, IndexError):  # this mistake makes no valid call from these inputs
-            return False
-        answer = answers[name] if guess.derive is None else guess.derive(answers)
-        worst = float(evidence.ratios_against(name, answer).max())
-        if name == "lse" and guess.derive is None:
-            worst = worst if evidence.ratios_against("out", answers["out"]).max() <= 1 else math.inf
-        # A near miss would pass under almost any guess, so ask for a clear gain as well.
-        if worst > min(1, float(evidence.ratio.max()) / 2):
-            return False
-    return True

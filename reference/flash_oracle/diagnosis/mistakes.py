@@ -5,21 +5,25 @@ A mistake fits if the kernel's result is a right answer to that other call.
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, partial
+from itertools import product
 
 import torch
 from torch import Tensor
 
+from ..blocks import Block
 from ..call import Call
-from ..forward import attention
+from ..forward import probabilities, scores
+from ..layout import Index
 from ..precision import rounded
-from ..tolerance import Expected
-from ..tracing import trace
+from ..tolerance import Expected, expected_in
 from .evidence import Evidence
 
 _TILES = (16, 32, 64, 128, 256)
 _LN2 = math.log(2)
 
+Answers = dict[str, Expected]
 Variants = Iterator[tuple[str, Call]]
 
 
@@ -27,21 +31,25 @@ Variants = Iterator[tuple[str, Call]]
 class Guess:
     cause: str
     call: Call
-    # Set if only the wrong quantity follows `call`: picks or derives it from that call's answers.
-    derive: Callable[[dict[str, Expected]], Expected] | None = None
+    predict: Callable[[Block], Answers] = expected_in  # a block's forward under this mistake
 
 
 def guesses(evidence: Evidence) -> Iterator[Guess]:
-    call = evidence.call
+    """Every known mistake that could make this quantity wrong. None of them copies K or V."""
+    call, problem = evidence.call, evidence.problem
     if evidence.name not in ("out", "lse"):
         yield from _in_backward(evidence)
         return
     for variants in (_ignored, _diagonal, _window, _ends, _scores, _mods, _addresses):
         for cause, variant in variants(call):
             yield Guess(cause, variant)
-    yield from _online_softmax(evidence)
-    if evidence.name == "lse" and call._problem.options.sink is not None:
-        yield Guess("sink left out of LSE", call.with_options(sink=None), lambda a: a["lse"])
+    if problem.heads_kv > 1 and problem.group > 1:
+        yield Guess("KV head is h % heads_kv", call, _with_modulo_heads)
+    if evidence.name == "out":
+        yield from _missing_rescales(call)
+    elif problem.options.sink is not None:
+        no_sink = call.with_options(sink=None)
+        yield Guess("sink left out of LSE", no_sink, lambda at: {"lse": expected_in(at)["lse"]})
 
 
 def _ignored(call: Call) -> Variants:
@@ -157,12 +165,8 @@ def _mods(call: Call) -> Variants:
 
 def _addresses(call: Call) -> Variants:
     problem, k, v = call._problem, call.k, call.v
-    heads = torch.arange(problem.heads, device=problem.device)
     if problem.heads_kv > 1:
         yield "every head reads KV head 0", replace(call, k=_first(k, -2), v=_first(v, -2))
-    if problem.heads_kv > 1 and problem.group > 1:
-        dealt = heads % problem.heads_kv
-        yield "KV head is h % heads_kv", replace(call, k=k[..., dealt, :], v=v[..., dealt, :])
     if (table := problem.keys.page_table) is not None:
         in_order = torch.arange(table.numel(), device=table.device).view(table.shape)
         yield "page table ignored", call.with_options(page_table=in_order)
@@ -181,37 +185,43 @@ def _addresses(call: Call) -> Variants:
         )
 
 
-def _online_softmax(evidence: Evidence) -> Iterator[Guess]:
+class _ModuloHeads(Block):
+    """A block whose query head `h` reads KV head `h % heads_kv`."""
+
+    @cached_property
+    def k_at(self) -> Index:
+        return (*super().k_at[:-1], self.heads[:, None] % self.problem.heads_kv)
+
+
+def _with_modulo_heads(block: Block) -> Answers:
+    return expected_in(_ModuloHeads(*(getattr(block, field.name) for field in fields(block))))
+
+
+def _missing_rescales(call: Call) -> Iterator[Guess]:
+    for tile, backwards in product(_TILES, (False, True)):
+        for stale in (
+            ("acc", "row_sum", "acc and row_sum") if tile < call._problem.keys.longest else ()
+        ):
+            predict = partial(_without_rescale, stale=stale, tile=tile, backwards=backwards)
+            yield Guess(f"{stale} not rescaled when the maximum rises", call, predict)
+
+
+def _without_rescale(block: Block, stale: str, tile: int, backwards: bool) -> Answers:
     """Without a rescale, a tile's terms stay too large by exp(final max - the max back then)."""
-    call, problem = evidence.call, evidence.problem
-    size = problem.batch * problem.heads * problem.queries.longest * problem.keys.longest
-    if evidence.name != "out" or problem.options.score_mod is not None or not 0 < size <= 2**21:
-        return
-    try:
-        steps = trace(call.q, call.k, call.v, **call.options)
-    except ValueError:  # the tensors hold far more than is in use
-        return
-    S, right = steps.s.masked_fill(~steps.mask, -math.inf), evidence.answers
-
-    def excess(wrong: dict[str, Expected]) -> Tensor:
-        return (wrong["lse"].value - right["lse"].value).nan_to_num(0, 0, 0).exp().mT[..., None]
-
-    for tile in (n for n in _TILES if n < S.shape[-1]):
-        maxima = torch.stack([part.amax(-1) for part in S.split(tile, -1)], -1)
-        for running in (maxima.cummax(-1).values, maxima.flip(-1).cummax(-1).values.flip(-1)):
-            lag = (maxima.amax(-1, keepdim=True) - running).nan_to_num(0, 0, 0)
-            stale = call.with_options(
-                score_mod=lambda s, b, h, i, j, lag=lag, tile=tile: s + lag[b, h, i, j // tile]
-            )
-            when = "not rescaled when the maximum rises"
-            yield Guess(f"acc {when}", stale, lambda a: a["out"].times(excess(a)))
-            yield Guess(f"row_sum {when}", stale, lambda a: _resummed(right["out"], a, excess(a)))
-            yield Guess(f"acc and row_sum {when}", stale)
-
-
-def _resummed(right: Expected, wrong: dict[str, Expected], excess: Tensor) -> Expected:
-    answer = right.times(1 / excess)
-    return Expected(answer.value, answer.slack.masked_fill(wrong["out"].slack.isinf(), math.inf))
+    S = scores(block).masked_fill(~block.mask, -math.inf)
+    tile_of_key = (
+        (block.len_k - 1) // tile - block.cols // tile if backwards else block.cols // tile
+    )
+    maxima = S.new_full((*S.shape[:-1], block.len_k // tile + 1), -math.inf)
+    running = maxima.scatter_reduce(-1, tile_of_key.expand_as(S), S, "amax").cummax(-1).values
+    lag = (running[..., -1:] - running).nan_to_num(0, 0, 0)[..., tile_of_key]
+    wrong = expected_in(block, bias=lag)
+    if stale == "acc and row_sum":
+        return wrong
+    excess = (wrong["lse"].value - probabilities(block, S)[1]).nan_to_num(0, 0, 0).exp()
+    if stale == "acc":
+        return {"out": wrong["out"].times(excess)}
+    return {"out": expected_in(block)["out"].times(1 / excess)}
 
 
 def _in_backward(evidence: Evidence) -> Iterator[Guess]:
@@ -241,18 +251,15 @@ def _in_backward(evidence: Evidence) -> Iterator[Guess]:
             one_head = replace(call, dout=call.dout * keep, dlse=dlse * keep)
             yield Guess(f"d{name[1].upper()} not summed over the group", one_head)
 
-    # A backward that gets S wrong still divides by the saved LSE and takes the saved sum_OdO.
     for cause, variant in (*_ignored(call), *_diagonal(call), *_window(call)):
-        O, lse = attention(variant.q, variant.k, variant.v, **variant.options)
-        weight = (lse - evidence.answers["lse"].value).nan_to_num(0, 0, 0).exp()
-        dO = call.dout.double()
-        dLSE = weight * (dlse - sum_odo + (O * dO).sum(-1).mT)
-        reweighted = replace(variant, dout=dO * weight.mT[..., None], dlse=dLSE)
-        yield Guess(f"in the backward only: {cause}", reweighted)
+        yield Guess(f"in the backward only: {cause}", variant)
 
 
 def _may_reach_further(call: Call) -> bool:
-    """A caller's mod may index a table. Past its end, a CPU raises and a GPU loses its context."""
+    """Whether a guess may call the caller's mods with indices that the real call never has.
+
+    A mod may index a table. Past its end, a CPU only raises, but a GPU loses its context.
+    """
     mods = (call.options.get(name) for name in ("score_mod", "mask_mod", "block_mask"))
     return call.q.device.type == "cpu" or all(mod is None for mod in mods)
 
@@ -270,7 +277,7 @@ def _first(tensor: Tensor, dim: int = 0) -> Tensor:
 
 
 def _flat(score: Tensor, changed: Tensor) -> Tensor:
-    """The changed score, with a slope of 1."""
+    """Return `changed`, but with a derivative of 1 by `score`."""
     return score + (changed - score).detach()
 
 

@@ -37,8 +37,8 @@ def heat_map(evidence: Evidence) -> HeatMap | None:
     if not used.any():
         return None
     sequence, position = (place[used] for place in evidence.places)
-    line, ratio = sequence * heads + used.nonzero()[:, -1], evidence.ratio.amax(-1)[used]
-    worst = ratio.new_full((int(line.max()) + 1,), -1).scatter_reduce(0, line, ratio, "amax")
+    line, ratio = sequence * heads + used.nonzero()[:, -1], evidence.worst_of_row[used]
+    worst = evidence.worst_of_head.flatten()
     shown = worst.argsort(descending=True, stable=True)[:_LINES].sort().values.tolist()
     shown = [n for n in shown if worst[n] >= 0]
 
@@ -78,12 +78,11 @@ def patterns(evidence: Evidence) -> Iterator[str]:
 
 def _rows(evidence: Evidence, wrong: Tensor) -> str | None:
     """A region of each sequence that holds every wrong row, and is itself mostly wrong."""
-    layout = evidence.problem.keys if evidence.of_keys else evidence.problem.queries
     sequences, positions = (place[..., 0] for place in evidence.places)
     wrong = wrong.any(-1)
     affected = evidence.checked_rows.any(-1) & torch.isin(sequences, sequences[wrong])
     wrong, row = wrong[affected], positions[affected]
-    last, first_wrong = layout.lengths[sequences[affected]] - 1, int(row[wrong].min())
+    last, first_wrong = evidence.layout.lengths[sequences[affected]] - 1, int(row[wrong].min())
 
     regions = {"last row only": row == last, "first row only": row == 0}
     for tile in (16, 32, 64, 128, 256):

@@ -1,20 +1,24 @@
-"""Causes that show in the look of the error, with no other call to hold it against."""
+"""Causes that can be read from the wrong values alone, without working out another call."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 
+from ..backward import recompute
+from ..measures import bound_for, ratios
 from ..precision import Precision
 from ..tolerance import Expected, unit
 from .evidence import Evidence
 
+_LARGEST_TILE = 256
 _EXP_RANGE = 80  # exp overflows or vanishes in fp32 a little past this
 _COARSE = 2**24  # past this, neighbouring fp32 numbers are more than 1 apart
 _LOG2_RANGE = torch.finfo(torch.float32).max * math.log(2)  # times log2(e), more overflows
 
 
 def symptom(evidence: Evidence) -> str | None:
-    """A cause that the wrong values give away at once."""
+    """Name the cause if only unused or empty rows are wrong, or the values are NaN, inf or 0."""
     if evidence.name == "dsink":
         return None
     if evidence.answers[evidence.name].value.isnan().any():
@@ -33,8 +37,8 @@ def symptom(evidence: Evidence) -> str | None:
 
 
 def _not_finite(evidence: Evidence, values: torch.Tensor) -> str | None:
-    call, nan = evidence.call, bool(values.isnan().any())
-    if nan and any(t.float().isnan().any() for t in (call.q, call.k, call.v)):
+    nan = bool(values.isnan().any())
+    if nan and _nan_within_reach(evidence):
         return "NaN leaks from unused memory"
     if nan and evidence.problem.scale <= 0:
         return "the mask's -inf is multiplied by a scale that is not positive"
@@ -54,8 +58,41 @@ def _not_finite(evidence: Evidence, values: torch.Tensor) -> str | None:
     return None
 
 
+def _nan_within_reach(evidence: Evidence) -> bool:
+    """Whether the worst sequence's inputs hold NaN, up to a tile past their end.
+
+    The rest of a cache, which may be far larger than the call, is not read.
+    """
+    problem, sequence = evidence.problem, evidence.worst_of_head.amax(-1).argmax()
+    inputs = (problem.queries, problem.q), (problem.keys, problem.k), (problem.keys, problem.v)
+    for layout, tensor in inputs:
+        reach = int(layout.lengths[sequence]) + _LARGEST_TILE
+        if layout.page_table is not None:
+            reach = min(reach, layout.page_table.shape[1] * layout.page_size)
+        tokens = torch.arange(reach, device=problem.device)
+        at = torch.stack(torch.broadcast_tensors(*layout.locate(sequence, tokens)), dim=-1)
+        exists = ((at >= 0) & (at < at.new_tensor(tensor.shape[:-2]))).all(-1)
+        if any(tensor[part.unbind(-1)].float().isnan().any() for part in at[exists].split(1024)):
+            return True
+    return False
+
+
+def missing_sink_terms(evidence: Evidence) -> Iterator[str]:
+    """The causes that fit a wrong dsink, which is a weighted sum of `dLSE - sum_OdO` over rows."""
+    right, dlse = evidence.answers, evidence.call.dlse
+    weight = recompute(evidence.problem.sink[:, None], right["lse"].value)
+    changes = {"sum_OdO left out of dS": right["sum_odo"].value}
+    if dlse is not None:
+        changes |= {"dLSE ignored": -dlse, "dLSE has the wrong sign": -2 * dlse}
+    for cause, change in changes.items():
+        shift = (weight * change).movedim(-2, 0).flatten(1).sum(1)
+        guessed = Expected(right["dsink"].value + shift, right["dsink"].slack)
+        if evidence.ratios_against("dsink", guessed).max() <= min(1, evidence.worst_ratio / 2):
+            yield cause
+
+
 def wrong_factor(evidence: Evidence) -> str | None:
-    """A cause, if the result is the right one times a number."""
+    """Name the cause if the result is the right one times a number."""
     name, problem = evidence.name, evidence.problem
     right, factor = evidence.answers[name], _best_factor(evidence, name)
     u = 0 if name == "lse" else unit(Precision.of(problem.q).result)
@@ -66,13 +103,31 @@ def wrong_factor(evidence: Evidence) -> str | None:
 
     # The right result may have been rounded before it was multiplied.
     loose = Expected(right.value, right.slack + u * right.value.abs().nan_to_num(posinf=0))
+    actual, at = evidence.actual[name], evidence.measure.index
+
+    def fits(factor: float) -> bool:
+        """The worst element goes first, and rules out most factors at no cost."""
+        at_worst = Expected(loose.value[at], loose.slack[at]).times(factor)
+        bound = bound_for(problem, name, actual, at_worst)
+        if at and ratios(actual[at], at_worst.value, bound).max() > 1:
+            return False
+        return bool(evidence.ratios_against(name, loose.times(factor)).max() <= 1)
+
     for cause, known in _known_factors(evidence).items():
-        if known not in (0, 1) and evidence.ratios_against(name, loose.times(known)).max() <= 1:
+        if known not in (0, 1) and fits(known):
             return cause
-    varied = len(right.value.unique()) >= 8  # one or two values are a multiple of anything
-    if varied and evidence.ratios_against(name, loose.times(factor)).max() <= 1:
+    if fits(factor) and _is_varied(right.value):  # one or two values are a multiple of anything
         return f"{name} is too {'large' if factor > 1 else 'small'} by a constant factor"
     return None
+
+
+def _is_varied(values: torch.Tensor) -> bool:
+    """Whether there are 8 distinct values. It stops at the first chunk that settles it."""
+    seen = values.new_empty(0)
+    for chunk in values.flatten().split(2**16):
+        if len(seen := torch.cat([seen, chunk]).unique()) >= 8:
+            return True
+    return False
 
 
 def _best_factor(evidence: Evidence, name: str) -> float:
@@ -87,14 +142,15 @@ def summed_narrow(evidence: Evidence, name: str) -> bool:
     problem = evidence.problem
     if name not in ("out", "dq", "dk", "dv") or problem.q.itemsize > 2:
         return False
-    ratio = evidence.ratios_against(name, evidence.answers[name])
+    is_first = name == evidence.name
+    ratio = evidence.ratio if is_first else evidence.ratios_against(name, evidence.answers[name])
     if name == "out":  # each partial result is rounded once, which seldom tips an element over
         small = ratio.max() <= 1.5 and (ratio > 1).double().mean() <= 0.01
     else:  # the running sum is rounded after each tile
         terms = problem.keys.longest if name == "dq" else problem.queries.longest * problem.group
         small = ratio.max() <= 1 + (terms // 32) ** 0.5
-    unbiased = abs(_best_factor(evidence, name) - 1) <= unit(Precision.of(problem.q).result)
-    return bool(small and unbiased)
+    u = unit(Precision.of(problem.q).result)
+    return bool(small) and abs(_best_factor(evidence, name) - 1) <= u
 
 
 def _known_factors(evidence: Evidence) -> dict[str, float]:
@@ -112,7 +168,7 @@ def _known_factors(evidence: Evidence) -> dict[str, float]:
 
 
 def coarse_lse(evidence: Evidence) -> str | None:
-    """A cause, if LSE is right to 16 bits and not to 32."""
+    """Name the cause if LSE is right to 16 bits and not to 32."""
     q, lse = evidence.problem.q, evidence.actual.get("lse")
     if evidence.name != "lse" or lse is None or q.itemsize > 2:
         return None

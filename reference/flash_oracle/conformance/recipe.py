@@ -1,0 +1,82 @@
+"""The few numbers and names from which one call can be built, on any machine."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, TypeVar
+
+Lengths = int | tuple[int, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class Recipe:
+    """The fields of a `Case`, which adds the methods that build it and run it.
+
+    Its `repr` is the code that makes it again. Fields left at their defaults set no option.
+    """
+
+    len_q: Lengths  # one length for the batch, or one for each sequence
+    len_k: Lengths
+    batch: int = 1  # ignored if lengths are given for each sequence
+    heads: int = 1
+    group: int = 1  # query heads for each KV head
+    dim: int = 64
+    dim_v: int | None = None
+    inputs: str = "gaussian"  # a name in `values.INPUTS`
+
+    layout: Literal["dense", "padded", "packed", "paged", "packed_paged"] = "dense"
+    page_size: int = 16
+    spare: int = 0  # unused rows: after each padded sequence, or after the last packed one
+    unused: Literal["stale", "nan"] = "stale"  # what unused memory holds
+    evicted: bool = False  # pages wholly behind the window point at an unused page
+    view: str | None = None  # a name in `storage.VIEWS`
+
+    causal: bool = False
+    align: Literal["top_left"] | None = None
+    window: tuple[int | None, int | None] | None = None
+    scale: float | None = None
+    softcap: float | None = None
+    sink: float | None = None  # the heads' logits are spread around this
+    descale: Literal["scalar", "per_head"] | None = None
+    e4m3_cache: bool = False  # K and V are e4m3, whatever Q is
+    score_mod: str | None = None  # a name in `mods.SCORE_MODS`
+    mask_mod: str | None = None  # a name in `mods.MASK_MODS`
+    block_mask: str | None = None  # the same, handed over as a BlockMask
+
+    loss: Literal["out", "sum", "lse", "both"] | None = None  # None checks no backward
+    order: Literal["refilled", "after_longer", "after_other_options", "interleaved"] | None = None
+    sample_rows: int | None = None
+
+    family: str = field(default="custom", compare=False)
+    level: str = field(default="default", compare=False)
+
+    @property
+    def name(self) -> str:
+        """A short name that is unique and stable, so that it can serve as a test id."""
+        changed = self._changed()
+        sizes = (str(changed.pop(side)).replace(", ", "+").strip("(,)") for side in _LENGTHS)
+        parts = ["x".join(sizes)]
+        for key, value in changed.items():
+            bare = value is True or key in ("inputs", "layout", "align", "order")
+            text = str(value).replace(", ", ",").strip("()")
+            parts.append((key if value is True else text) if bare else f"{key}={text}")
+        return f"{self.family}/{'-'.join(parts)}"
+
+    def __repr__(self) -> str:
+        return f"Case({', '.join(f'{key}={value!r}' for key, value in self._changed().items())})"
+
+    def _changed(self) -> dict[str, Any]:
+        """The fields that differ from their defaults."""
+        values = {f.name: (getattr(self, f.name), f.default) for f in fields(self) if f.compare}
+        return {key: value for key, (value, default) in values.items() if value != default}
+
+    def _lengths(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Each sequence's query length, and each one's key length."""
+        sides = self.len_q, self.len_k
+        batch = next((len(side) for side in sides if isinstance(side, tuple)), self.batch)
+        len_q, len_k = (side if isinstance(side, tuple) else (side,) * batch for side in sides)
+        if len(len_q) != len(len_k):
+            raise ValueError(f"len_q has {len(len_q)} sequences, but len_k has {len(len_k)}")
+        return len_q, len_k
+
+
+_LENGTHS = ("len_q", "len_k")
+AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
