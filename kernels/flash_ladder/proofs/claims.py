@@ -25,11 +25,6 @@ UNEQUAL = ("equivalence_not_proven",)
 _SCALE = 0.125
 _CAUSAL: dict[str, Any] = {"causal": True}
 
-# Masks for `sm80_forward_values`. Each cuts every row on the left, because the verifier may find no
-# proof for a right kernel if just one row sees all the keys.
-SMALL_CAUSAL: dict[str, Any] = {"causal": True, "window": (20, None)}
-SMALL_WINDOW: dict[str, Any] = {"window": (20, 1)}
-
 
 @dataclass(frozen=True)
 class Claim:
@@ -102,7 +97,7 @@ def _sm80() -> Iterator[Claim]:
 def sm80_forward_values(stage: ladder.Stage, dtype: torch.dtype, **options: Any) -> list[Claim]:
     """A forward's values: one claim for two steps of its loop, and one for the row maximum.
 
-    The options may hold a scale, and `SMALL_CAUSAL` or `SMALL_WINDOW`.
+    The options are `scale`, `causal` and `window`. Any window is taken as a narrow one.
     """
     cfg = compiler.configure(_problem(1, 1).specs(stage, cards.capability_of(stage.arch))[-1])
     common = [changes.with_tiles(cfg.warp_rows, 16), *[changes.ALWAYS_RESCALE] * (cfg.slack > 0)]
@@ -114,11 +109,24 @@ def sm80_forward_values(stage: ladder.Stage, dtype: torch.dtype, **options: Any)
         change = changes.together(*common, maximum)
         return _on(stage.name, about, workload, formula=formula, change=change)
 
-    two_tiles, one_tile = _problem(4, 32, **options), _problem(2, 16)
+    two_tiles, one_tile = _two_tiles(stage, options), _problem(2, 16)
     return [
         claim(two_tiles, formulas.online_softmax, changes.COUNT_FOR_MAXIMUM, "a count for the max"),
         claim(one_tile, formulas.plain_softmax, changes.TILE_MAXIMUM, "the tile's max"),
     ]
+
+
+def _two_tiles(stage: ladder.Stage, options: dict[str, Any]) -> Workload:
+    """A problem that has those options, and on which the verifier can prove a right kernel.
+
+    It fails on a causal row that sees all of 32 keys, so the teaching stages get 31. It refuses
+    that ragged end in `sm80_fwd`, which gets a window to cut the row on the left.
+    """
+    if "window" not in stage.accepts.options:
+        return _problem(3, 31, **options)
+    if options.get("causal"):
+        return _problem(4, 32, **options | {"window": (20, None)})
+    return _problem(4, 32, **options | ({"window": (20, 1)} if "window" in options else {}))
 
 
 def _in_words(workload: Workload) -> str:
@@ -132,7 +140,7 @@ def _in_words(workload: Workload) -> str:
 
 def _sm80_values() -> Iterator[Claim]:
     for name in ("sm80_fwd_tiled", "sm80_fwd_swizzle", "sm80_fwd"):
-        found = sm80_forward_values(ladder.STAGES[name], torch.bfloat16, **SMALL_CAUSAL)
+        found = sm80_forward_values(ladder.STAGES[name], torch.bfloat16, **_CAUSAL)
         yield replace(found[0], quick=name == "sm80_fwd")
         yield from found[1:]
         if name == "sm80_fwd_tiled":

@@ -93,7 +93,7 @@ def online_softmax(
         shrink = (old_max - row_max).exp2()
         P = _masked((S * to_log2 - row_max).exp2(), low - key, high - key)
         for lane in range(4):
-            mine = [P[:, c : c + 1] for c in range(tile_k) if c // 2 % 4 == lane]
+            mine = [P[:, c : c + 1] for c in range(P.shape[1]) if c // 2 % 4 == lane]
             sums[lane] = sum(mine, sums[lane] * shrink)
         PV = P.to(Q.dtype).float() @ v[key : key + tile_k]
         O = PV if O is None else O * shrink + PV

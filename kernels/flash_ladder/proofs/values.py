@@ -5,7 +5,7 @@ each option that it lacks is named, and then the kernel's values do not count as
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -28,7 +28,8 @@ class ValueProofs(NamedTuple):
 
 def of(stage: ladder.Stage, call: Workload) -> ValueProofs:
     if stage.family == "sm80" and not stage.is_backward:
-        options = _scaled_down(call.options)
+        taken = {*_MASK, "scale"} if call.options.get("scale", 0) > 0 else _MASK
+        options = {name: value for name, value in call.options.items() if name in taken}
         found = claims.sm80_forward_values(stage, call.dtype, **options)
         left_out = list(_left_out(call, {*options, "align"}))
         if _MASK & options.keys() and call.seqlen_q != call.seqlen_k and not call.mask.bottom_right:
@@ -37,16 +38,6 @@ def of(stage: ladder.Stage, call: Workload) -> ValueProofs:
     found = [c for c in claims.SM100_VALUES if c.stage == stage.name and not c.caught_as]
     left_out = [*_left_out(call, {"align"}), *["fp16"] * (call.dtype == torch.float16)]
     return ValueProofs(found, left_out, slow=True)
-
-
-def _scaled_down(options: dict[str, Any]) -> dict[str, Any]:
-    """Those of the options that a small problem can have."""
-    small: dict[str, Any] = {}
-    if options.get("causal"):
-        small = claims.SMALL_CAUSAL.copy()
-    elif "window" in options:
-        small = claims.SMALL_WINDOW.copy()
-    return small | ({"scale": options["scale"]} if options.get("scale", 0) > 0 else {})
 
 
 def _left_out(call: Workload, covered: set[str]) -> Iterator[str]:

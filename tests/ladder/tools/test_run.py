@@ -136,6 +136,7 @@ class TestWhatCountsAsProved:
         [
             ("sm80_fwd", {}, "4 x 32, dim 64, tiles of"),
             ("sm80_fwd", {"causal": True}, "causal"),
+            ("sm80_fwd_tiled", {"causal": True}, "3 x 31, dim 64, causal"),
             ("sm80_fwd", {"window": (1000, 0), "scale": 0.3}, "scale 0.3, window (20, 1)"),
         ],
     )
