@@ -124,9 +124,9 @@ def _two_tiles(stage: ladder.Stage, options: dict[str, Any]) -> Workload:
     """
     if "window" not in stage.accepts.options:
         return _problem(3, 31, **options)
-    if options.get("causal"):
-        return _problem(4, 32, **options | {"window": (20, None)})
-    return _problem(4, 32, **options | ({"window": (20, 1)} if "window" in options else {}))
+    if options.get("causal") or "window" in options:
+        options = options | {"window": (20, None if options.get("causal") else 1)}
+    return _problem(4, 32, **options)
 
 
 def _in_words(workload: Workload) -> str:
@@ -209,7 +209,10 @@ def _sm100_values() -> Iterator[Claim]:
     for stage, queries in (("sm100_fwd_tcgen05", 128), ("sm100_fwd", 256)):
         formula = Formula(formulas.one_step, ("O", "LSE"), _numbers(_problem(queries, 128)))
         about = f"O and LSE at {queries} x 128, dim 64, log2 left out"
-        yield _on(stage, about, _problem(queries, 128), formula=formula, change=changes.NO_LOG2)
+        left_out = [changes.NO_LOG2, changes.NO_HUGE_ROWS]
+        left_out += [changes.ALWAYS_RESCALE] * (stage == "sm100_fwd")
+        change = changes.together(*left_out)
+        yield _on(stage, about, _problem(queries, 128), formula=formula, change=change)
         yield _two_steps(stage, _problem(queries, 256))
 
 
@@ -224,7 +227,7 @@ def _two_steps(stage: str, workload: Workload, remark: str = "") -> Claim:
 
 def _sm120() -> Iterator[Claim]:
     """In the first, five steps go round the four slots."""
-    decode = replace(_problem(1, 320, seqused_k=[300], num_splits=1), heads=2, page_size=32)
+    decode = replace(_problem(1, 320, seqused_k=[300]), heads=2, page_size=32)
     prefill = replace(_problem(20, 100, **_CAUSAL), heads=2)
     split = replace(_problem(3, 100, num_splits=2), heads=2)
     for stage in ("sm120_fwd", "sm120_fwd_fp8", "sm120_fwd_mxfp8"):
