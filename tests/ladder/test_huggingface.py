@@ -443,3 +443,15 @@ def test_a_llama_generates_through_the_kernels(gpu, padding, cache):
     options = {"cache_implementation": cache, "disable_compile": True}
     options["prefix_allowed_tokens_fn"] = lambda row, tokens: [len(tokens)]  # one text for all
     assert_no_worse_than_eager(lambda model: generated(model, inputs, **options))
+
+
+@pytest.mark.parametrize("padding", ["none", "left"])
+def test_a_packed_llama_through_the_kernels(gpu, padding):
+    ours, _ = twins(tiny("llama", hidden_size=256, head_dim=64).cuda().bfloat16(), oracle=False)
+    inputs = batch(["".join(c * 30 for c in row) for row in PADDING[padding]], "cuda")
+    inputs["position_ids"] = counting(200, 70).cuda()
+    before = ours(**inputs).logits
+    inputs["input_ids"][:, :200] = 1  # the second sequence must not notice
+    after = ours(**inputs).logits
+    assert torch.equal(before[:, 200:], after[:, 200:])
+    assert not torch.equal(before[:, 180:200], after[:, 180:200])

@@ -73,7 +73,7 @@ def _masked_route(module: torch.nn.Module, pattern: Pattern, extras: dict[str, A
 
 
 def _packed(module: torch.nn.Module, pattern: Pattern, given: dict[str, Any]) -> Pattern | None:
-    """Return the pattern with packed sequences kept apart, or None if there are none."""
+    """Return the pattern with packed sequences kept apart, or None if it needs no change."""
     is_cross = _is_cross_attention(module)
     starts = packing.starts(pattern, given | {"position_ids": None} if is_cross else given)
     if starts is None:

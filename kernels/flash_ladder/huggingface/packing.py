@@ -15,8 +15,8 @@ from flash_ladder.errors import UnsupportedError
 from flash_ladder.huggingface.pattern import Pattern
 
 
-def keep_apart(pattern: Pattern, starts: Tensor) -> Pattern:
-    """Hide from each query the keys of other sequences.
+def keep_apart(pattern: Pattern, starts: Tensor) -> Pattern | None:
+    """Hide from each query the keys of other sequences. Return None if they are hidden already.
 
     `starts` is `(batch, tokens)`, and True where a token ends the sequence before it. The tokens
     are those of this forward pass, and the queries are the last of them. Cached keys belong to the
@@ -29,7 +29,9 @@ def keep_apart(pattern: Pattern, starts: Tensor) -> Pattern:
     sequence = pad(starts, (stop - starts.shape[1], keys - stop)).cumsum(1)
     seen = pattern.dense()
     apart = seen & (sequence[:, stop - queries : stop, None] == sequence[:, None])
-    if pattern.is_chunked and not torch.equal(apart, seen):
+    if torch.equal(apart, seen):
+        return None
+    if pattern.is_chunked:
         raise UnsupportedError(
             "chunked attention takes packed sequences only as position_ids, "
             "with use_cache=False and no attention_mask"

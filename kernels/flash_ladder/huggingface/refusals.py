@@ -60,7 +60,7 @@ def _models_of(config_class: type) -> list[Any]:
 
 
 def _being_recorded() -> dict[str, Any]:
-    """The outputs that transformers is collecting by hooks. GPT-2 tells its attention no more."""
+    """Return the outputs that transformers is collecting by hooks, which a layer is not told of."""
     capturing = sys.modules.get("transformers.utils.output_capturing")
     collector = getattr(capturing, "_active_collector", None)
     return (collector and collector.get()) or {}
