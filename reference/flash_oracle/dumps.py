@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -114,6 +115,8 @@ def _plain(name: str, value: Any) -> Any:
     """Formats that hold only tensors store a flag or a number as a tensor too."""
     if isinstance(value, Tensor):
         value = value.item() if value.numel() == 1 else value.tolist()
+    if isinstance(value, int | float) and not abs(value) <= sys.float_info.max:
+        raise FileError(f"{name} is not a finite number")
     if name == "window" and isinstance(value, list | tuple):
         return tuple(None if side == -1 else side for side in value)
     return value
@@ -141,7 +144,7 @@ def _as_dtype(values: dict[str, Any], dtype: torch.dtype | None) -> dict[str, An
 
 def _in_our_layout(tensors: dict[str, Any], layout: str | None) -> dict[str, Any]:
     q = tensors["q"]
-    if q.ndim == 2:  # one head of one sequence
+    if q.ndim == 2 and all(tensors[n].ndim == 2 for n in _BY_ROW if n in tensors):  # one head
         lifted = {n: tensors[n][None, :, None] for n in _BY_ROW if n in tensors}
         rows = {n: tensors[n].reshape(1, 1, -1) for n in ("lse", "dlse", "sum_odo") if n in tensors}
         return tensors | lifted | rows

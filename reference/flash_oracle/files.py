@@ -87,7 +87,7 @@ def _npz(path: Path) -> tuple[dict[str, Any], Metadata]:
     with numpy.load(path, allow_pickle=False) as archive:
         arrays = {name: archive[name] for name in archive.files}
 
-    values = {}
+    values: dict[str, Any] = {}
     for name, array in arrays.items():
         if isinstance(array, bytes):  # a member of the archive that is not an array
             values[name] = array

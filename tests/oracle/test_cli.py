@@ -183,6 +183,13 @@ def test_a_tensor_with_no_plain_values_is_refused(run, dump, spoil):
     assert "'k' in a.pt is not a dense tensor" in run("compare a.pt --layout bshd")[1]
 
 
+def test_nonsense_in_a_whole_file_is_refused(run, dump):
+    torch.save(dump | {"max_seqlen_q": float("inf")}, "a.pt")
+    assert "max_seqlen_q is not a finite number" in run("compare a.pt")[1]
+    torch.save({name: t[0, :, 0] for name, t in dump.items()} | {"k": torch.tensor(1.0)}, "b.pt")
+    assert "the ranks do not agree" in run("compare b.pt")[1]
+
+
 def test_escape_codes_in_a_dumps_names_are_spelled_out(run, dump):
     torch.save(dump | {"\x1b[2J[/red]": 0}, "a.pt")
     assert r"not checked: \x1b[2J[/red]" in run("compare a.pt --layout bshd --causal")[1]

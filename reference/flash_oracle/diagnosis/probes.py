@@ -38,7 +38,7 @@ def choose_probes(evidence: Evidence) -> list[Probe]:
     # Where a probe costs about as much as its whole head, take only a share of the heads.
     count = min(max(len(ranked) // 8, 1), _PROBES) if is_dear else _PROBES
     places = (divmod(index, worst.shape[1]) for index in _spread(ranked, count).tolist())
-    return [Probe(*place, _rows(evidence, *place)) for place in places]
+    return [Probe(sequence, head, _rows(evidence, sequence, head)) for sequence, head in places]
 
 
 def blocks_of_queries(evidence: Evidence, problem: Problem, probe: Probe) -> Iterator[Block]:
@@ -65,7 +65,7 @@ def _rows(evidence: Evidence, sequence: int, head: int) -> Tensor:
     """The head's checked rows, worst first. Of many, the worst and a spread of the others."""
     layout, problem = evidence.layout, evidence.problem
     rows = torch.arange(int(layout.lengths[sequence]), device=problem.device)
-    ratio = evidence.worst_of_row[(*layout.locate(rows.new_tensor(sequence), rows), head)]
+    ratio = evidence.worst_of_row[..., head][layout.locate(rows.new_tensor(sequence), rows)]
     ranked = ratio.argsort(descending=True, stable=True)[: int((ratio >= 0).sum())]
     if len(ranked) * problem.keys.longest <= _CHEAP:
         return ranked
