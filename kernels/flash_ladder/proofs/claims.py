@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from flash_ladder import cards, ladder
+from flash_ladder.common.config import Config
 from flash_ladder.proofs import baking, changes, formulas, launches, mma_forms, verifier
 from flash_ladder.proofs.changes import Change
 from flash_ladder.proofs.verifier import Formula
@@ -67,6 +68,10 @@ def _problem(queries: int, keys: int, dim: int = 64, **options: Any) -> Workload
     return Workload("", 1, queries, keys, 1, 1, dim, options={"scale": _SCALE} | options)
 
 
+def _config(stage: ladder.Stage) -> Config:
+    return compiler.configure(_problem(1, 1).specs(stage, cards.capability_of(stage.arch))[-1])
+
+
 def _numbers(workload: Workload) -> dict[str, float]:
     """The scale as fp32 has it, and the mask: query `i` sees the keys `i + low` to `i + high`."""
     scale, mask = torch.tensor(workload.options["scale"]), workload.mask
@@ -99,7 +104,7 @@ def sm80_forward_values(stage: ladder.Stage, dtype: torch.dtype, **options: Any)
 
     The options are `scale`, `causal` and `window`. Any window is taken as a narrow one.
     """
-    cfg = compiler.configure(_problem(1, 1).specs(stage, cards.capability_of(stage.arch))[-1])
+    cfg = _config(stage)
     common = [changes.with_tiles(cfg.warp_rows, 16), *[changes.ALWAYS_RESCALE] * (cfg.slack > 0)]
 
     def claim(workload: Workload, function: Any, maximum: Change, remark: str) -> Claim:
@@ -109,7 +114,8 @@ def sm80_forward_values(stage: ladder.Stage, dtype: torch.dtype, **options: Any)
         change = changes.together(*common, maximum)
         return _on(stage.name, about, workload, formula=formula, change=change)
 
-    two_tiles, one_tile = _two_tiles(stage, options), _problem(2, 16)
+    # In base 2 this scale is 1. The verifier cannot move any other across a maximum.
+    two_tiles, one_tile = _two_tiles(stage, options), _problem(2, 16, scale=math.log(2))
     return [
         claim(two_tiles, formulas.online_softmax, changes.COUNT_FOR_MAXIMUM, "a count for the max"),
         claim(one_tile, formulas.plain_softmax, changes.TILE_MAXIMUM, "the tile's max"),
@@ -134,7 +140,8 @@ def _in_words(workload: Workload) -> str:
     words += ["fp16"] * (workload.dtype == torch.float16)
     for name, value in workload.options.items():
         if (name, value) != ("scale", _SCALE):
-            words.append(name if value is True else f"{name} {value}")
+            shown = f"{value:.3g}" if isinstance(value, float) else value
+            words.append(name if value is True else f"{name} {shown}")
     return ", ".join(words)
 
 
@@ -207,10 +214,12 @@ def _sm100_values() -> Iterator[Claim]:
         change=changes.STORE_FOR_REDUCE_ADD,
     )
     for stage, queries in (("sm100_fwd_tcgen05", 128), ("sm100_fwd", 256)):
-        formula = Formula(formulas.one_step, ("O", "LSE"), _numbers(_problem(queries, 128)))
+        slack = _config(ladder.STAGES[stage]).slack
+        numbers = _numbers(_problem(queries, 128)) | {"slack": float(slack)}
+        formula = Formula(formulas.one_step, ("O", "LSE"), numbers)
         about = f"O and LSE at {queries} x 128, dim 64, log2 left out"
         left_out = [changes.NO_LOG2, changes.NO_HUGE_ROWS]
-        left_out += [changes.ALWAYS_RESCALE] * (stage == "sm100_fwd")
+        left_out += [changes.ALWAYS_RESCALE] * (slack > 0)
         change = changes.together(*left_out)
         yield _on(stage, about, _problem(queries, 128), formula=formula, change=change)
         yield _two_steps(stage, _problem(queries, 256))
