@@ -9,6 +9,16 @@ from flash_ladder.runtime import snapshot  # noqa: F401 (every later import goes
 # isort: split
 from flash_ladder import mods
 from flash_ladder.api import Choice, attention, explain
-from flash_ladder.errors import KernelUnavailableError, UnsupportedError
+from flash_ladder.errors import BadTableError, KernelUnavailableError, UnsupportedError
+from flash_ladder.runtime.bad_tables import raise_bad_tables
 
-__all__ = ["Choice", "KernelUnavailableError", "UnsupportedError", "attention", "explain", "mods"]
+__all__ = [
+    "BadTableError",
+    "Choice",
+    "KernelUnavailableError",
+    "UnsupportedError",
+    "attention",
+    "explain",
+    "mods",
+    "raise_bad_tables",
+]

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 from flash_ladder import cards, ladder
 from flash_ladder.errors import UnsupportedError
-from flash_ladder.runtime import dispatch, ops, plan, shapes
+from flash_ladder.runtime import dispatch, ops, plan, shapes, torch_internals
 from flash_ladder.runtime.options import PLAIN, parse
 from flash_ladder.runtime.preparing import prepared, with_tensor_descales
 
@@ -25,17 +25,17 @@ def attention(
     options are `flash_oracle.attention`'s, and a few for the kernels alone. `stage` names a forward
     stage, or a `(forward, backward)` pair. None picks the fastest that the card and options allow.
     """
-    if forward_ad._current_level >= 0:
+    if torch_internals.in_forward_ad():
         _refuse_tangents(q, k, v, options.get("sink"))
     if torch.is_autocast_enabled():
-        q, k, v = _autocast(q, k, v)
+        q, k, v = autocast(q, k, v)
     if not options.keys() <= PLAIN:
         options = prepared(q, k, v, options)
     if not ops.is_watched(q, k, v):
         return ops.eager(q, k, v, stage, options)
     shapes.check_kinds(q, k, v)
     tables, parsed = parse(stage, options, q.device)
-    return ops.forward_op(q, k, v, *tables[:-1], list(tables.captured), *parsed)
+    return ops.watched(q, k, v, *tables[:-1], list(tables.captured), *parsed)
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def explain(
 
     `arch`, such as "sm_86", asks about another card than q's. The tensors may then be anywhere.
     """
-    q, k, v = _autocast(q, k, v)
+    q, k, v = autocast(q, k, v)
     tables, parsed = parse(stage, with_tensor_descales(q, options), q.device)
     card = cards.capability_of(arch) if arch else plan.capability_of(q.device)
     has_gradient = tables.page_table is None and k.dtype != torch.float8_e4m3fn
@@ -85,7 +85,7 @@ def _refuse_tangents(*inputs: Any) -> None:
         raise UnsupportedError("the kernels have no forward-mode gradient: use backward mode")
 
 
-def _autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Under autocast, attention runs in the lower precision, as SDPA does."""
     shapes.check_kinds(q, k, v)
     if not torch.is_autocast_enabled():

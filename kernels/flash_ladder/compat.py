@@ -6,8 +6,10 @@ The parameters, their order and defaults, and the results are those of `flash_at
 `forward` and `backward` write into the caller's tensors. They take our options, not those.
 """
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -25,7 +27,35 @@ __all__ = [
     "forward",
 ]
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
+
+def _not_flash_attention_2(dropout_place: int) -> Callable[[_Function], _Function]:
+    """Refuse a call that passes FlashAttention-2's `dropout_p`, which has that place there."""
+
+    def decorate(function: Any) -> Any:
+        ours = list(inspect.signature(function).parameters)[dropout_place]
+
+        @functools.wraps(function)
+        def checked(*arguments: Any, **named: Any) -> Any:
+            given, after = (*arguments[dropout_place:], None, False)[:2]
+            is_number = isinstance(given, (int, float))
+            # Any other number may well be a scale, unless a scale follows it.
+            is_dropout = ours != "softmax_scale" or given == 0 or not isinstance(after, int)
+            if "dropout_p" in named or (is_number and (is_dropout or "softmax_scale" in named)):
+                raise TypeError(
+                    f"{function.__name__} has FlashAttention-3's parameters, with no dropout_p: "
+                    f"where FlashAttention-2 takes that, it takes {ours}. Leave dropout_p out, "
+                    "and pass the later arguments by name"
+                )
+            return function(*arguments, **named)
+
+        return checked
+
+    return decorate
+
+
+@_not_flash_attention_2(dropout_place=3)
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -50,13 +80,14 @@ def flash_attn_func(
     options = _given(
         **_scores(softmax_scale, causal, window_size, softcap),
         **_descales(q=(q, q_descale), k=(k, k_descale), v=(v, v_descale)),
-        num_splits=num_splits if num_splits > 1 else None,
+        num_splits=num_splits if num_splits > 0 else None,
         deterministic=deterministic or None,
     )
     out, lse = flash_ladder.attention(q, k, v, **options)
     return (out, lse) if return_attn_probs else out
 
 
+@_not_flash_attention_2(dropout_place=7)
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -93,7 +124,7 @@ def flash_attn_varlen_func(
         max_seqlen_k=max_seqlen_k,
         seqused_q=seqused_q,
         seqused_k=seqused_k,
-        num_splits=num_splits if num_splits > 1 else None,
+        num_splits=num_splits if num_splits > 0 else None,
         deterministic=deterministic or None,
     )
     out, lse = flash_ladder.attention(q, k, v, **options)
@@ -141,21 +172,17 @@ def flash_attn_with_kvcache(
     _refuse(qv=qv, attention_chunk=attention_chunk or None, cache_leftpad=cache_leftpad)
     _refuse(rotary_cos=rotary_cos, rotary_sin=rotary_sin, rotary_seqlens=rotary_seqlens)
     cache = kv_cache.Cache.of(k_cache, v_cache, page_table, cache_batch_idx)
-    new = kv_cache.NewTokens.of(k, v, cu_seqlens_k_new, cache)
-    before, after = cache.lengths(cache_seqlens, new)
+    new = cache.new_tokens(k, v, cu_seqlens_k_new)
     options = _given(
         **_scores(softmax_scale, causal, window_size, softcap),
         **_descales(q=(q, q_descale), k=(k_cache, k_descale), v=(v_cache, v_descale)),
         cu_seqlens_q=cu_seqlens_q,
         max_seqlen_q=max_seqlen_q,
-        seqused_k=after,
-        page_table=cache.page_table,
+        seqused_k=cache.lengths(cache_seqlens, new),
+        page_table=page_table,
         num_splits=num_splits if num_splits > 0 else None,
     )
-    if new is not None:
-        flash_ladder.explain(q, *cache.shaped_as_read(), **options)  # a refusal must write nothing
-        cache.append(new, before, after)
-    out, lse = flash_ladder.attention(q, *cache.read(), **options)
+    out, lse = kv_cache.attend(q, cache, new, options)
     return (out, lse, lse.new_empty(0), lse.new_empty(0)) if return_softmax_lse else out
 
 

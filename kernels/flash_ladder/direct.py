@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from flash_ladder.api import StageChoice
-from flash_ladder.runtime import launch, plan
+from flash_ladder.runtime import launch, overlap, plan, torch_internals
 from flash_ladder.runtime.arguments import check_tensor
-from flash_ladder.runtime.options import parse
+from flash_ladder.runtime.bad_tables import raise_bad_tables
+from flash_ladder.runtime.options import TABLES, Tables, parse
 from flash_ladder.runtime.preparing import prepared
 from flash_oracle.precision import Precision
 
 
-@torch._disable_dynamo
+@torch_internals.disable_dynamo
 @torch.no_grad()
 def forward(
     q: Tensor,
@@ -28,15 +29,16 @@ def forward(
     **options: Any,
 ) -> tuple[Tensor, Tensor]:
     """Return `(out, lse)`, writing into `out` if it is given."""
+    raise_bad_tables()
     tables, parsed = parse(stage, prepared(q, k, v, options), q.device)
     shape = plan.result_shapes(q, k, v, tables)[0]
-    _check_results({"out": (out, shape)}, Precision.of(q).result, {"q": q, "k": k, "v": v})
+    _check_results({"out": (out, shape)}, Precision.of(q).result, {"q": q, "k": k, "v": v}, tables)
     planned = plan.get(q, k, v, tables, parsed, backward=False)
     _will_write(out)
     return launch.forward(launch.Call(planned, q, k, v, tables), out)
 
 
-@torch._disable_dynamo
+@torch_internals.disable_dynamo
 @torch.no_grad()
 def backward(
     dout: Tensor,
@@ -57,6 +59,7 @@ def backward(
 
     `out` and `lse` may be those of more keys than these, as in ring attention.
     """
+    raise_bad_tables()
     tables, parsed = parse(stage, prepared(q, k, v, options), q.device)
     out_shape, lse_shape = plan.result_shapes(q, k, v, tables)
     for name, tensor in (("out", out), ("dout", dout)):
@@ -64,7 +67,8 @@ def backward(
     for name, tensor in (("lse", lse), ("dlse", lse if dlse is None else dlse)):
         check_tensor(name, tensor, lse_shape, (torch.float32,), q.device)
     results = {"dq": (dq, q.shape), "dk": (dk, k.shape), "dv": (dv, v.shape)}
-    _check_results(results, q.dtype, {"q": q, "k": k, "v": v, "out": out, "dout": dout})
+    inputs = {"q": q, "k": k, "v": v, "out": out, "dout": dout, "lse": lse, "dlse": dlse}
+    _check_results(results, q.dtype, inputs, tables)
     planned = plan.get(q, k, v, tables, parsed, backward=True)
     _will_write(dq, dk, dv)
     call = launch.Call(planned, q, k, v, tables)
@@ -72,19 +76,17 @@ def backward(
     return dq, dk, dv, None if dsink is None else dsink.to(tables.sink)
 
 
-def _check_results(results: dict[str, Any], dtype: torch.dtype, inputs: dict[str, Tensor]) -> None:
-    """Slices of one fused tensor are fine. So of overlaps, only the sure ones are looked for."""
-    others = dict(inputs)
+def _check_results(
+    results: dict[str, Any], dtype: torch.dtype, inputs: dict[str, Any], tables: Tables
+) -> None:
+    """No result may share a byte with an input or another result."""
+    others: list[Any] = [*inputs.items(), *zip(TABLES, tables, strict=False)]
+    others += [("a tensor of the mods", tensor) for tensor in tables.captured]
     for name, (tensor, shape) in results.items():
-        if tensor is None:
-            continue
-        check_tensor(name, tensor, shape, (dtype,), inputs["q"].device)
-        if any(size > 1 and step == 0 for size, step in zip(shape, tensor.stride(), strict=True)):
-            raise ValueError(f"{name} is broadcast, so it cannot be written to")
-        for other_name, other in others.items():
-            if tensor.numel() and other.numel() and tensor.data_ptr() == other.data_ptr():
-                raise ValueError(f"{name} shares its memory with {other_name}")
-        others[name] = tensor
+        if tensor is not None:
+            check_tensor(name, tensor, shape, (dtype,), inputs["q"].device)
+            overlap.refuse(name, tensor, others)
+            others.append((name, tensor))
 
 
 def _will_write(*given: Tensor | None) -> None:

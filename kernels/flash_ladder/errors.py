@@ -7,3 +7,7 @@ class UnsupportedError(NotImplementedError, ValueError):
 
 class KernelUnavailableError(RuntimeError):
     """The kernel exists as source, but cannot be built or loaded on this machine."""
+
+
+class BadTableError(ValueError):
+    """A kernel of an earlier call met a wrong offset, length, page or index, and wrote NaN."""

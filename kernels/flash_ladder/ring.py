@@ -22,7 +22,7 @@ from torch.autograd.function import once_differentiable
 import flash_oracle
 from flash_ladder import api
 from flash_ladder.errors import UnsupportedError
-from flash_ladder.runtime import ops, options, plan, shapes
+from flash_ladder.runtime import ops, options, plan
 
 __all__ = ["attention", "gather", "shard"]
 
@@ -71,7 +71,7 @@ def attention(
             f"ring attention does not take {others[0]}, only causal, {', '.join(_OPTIONS)}"
         )
     # Whatever is wrong must be refused before the first send, or the other ranks would hang.
-    shapes.check_kinds(q, k, v)
+    q, k, v = api.autocast(q, k, v)
     plan.result_shapes(q, k, v, options.NO_TABLES)
     if q.shape[1] != k.shape[1] or q.shape[1] == 0 or q.shape[1] % 2:
         raise ValueError(

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from flash_ladder import ladder, mods
-from flash_ladder.runtime import cache, launch, plan, sources, untried
+from flash_ladder.runtime import bad_tables, cache, launch, plan, sources
 from flash_ladder.runtime.options import TABLES, UNBOUNDED
 from flash_ladder.tools import machine
 from flash_oracle import tiled
@@ -54,9 +54,9 @@ def as_if_on_hopper(monkeypatch):
     """CPU tensors are planned for and laid out as an H100's would be."""
     monkeypatch.setattr(plan, "capability_of", lambda device: (9, 0))
     monkeypatch.setattr(launch, "_card", lambda device, traced: (132, torch.zeros(1)))
-    monkeypatch.setattr(untried, "warn_once", lambda stage, arch: None)
+    monkeypatch.setattr(bad_tables, "log_address", lambda: 0)
     yield
-    plan._remembered.cache_clear()
+    plan._to_run.cache_clear()
 
 
 @pytest.fixture
@@ -69,6 +69,7 @@ def model_for_kernels(as_if_on_hopper, monkeypatch):
             thread.submit(mode()(_launch_the_model), *arguments).result()
 
         monkeypatch.setattr(launch.Call, "launch", launch_there)
+        monkeypatch.setattr(launch, "run", _append_in_torch)
         yield
 
 
@@ -81,8 +82,10 @@ def _launch_the_model(call, spec, *arguments):
     if spec.mods:  # the tests that come this way use no other
         options["score_mod"] = mods.alibi(*arguments[-1][1])
 
-    def unpacked(*tensors):
-        return [t if call.tables.cu_seqlens_q is None else t[0] for t in tensors]
+    def unpacked(*tensors, side="q"):
+        return [t if options[f"cu_seqlens_{side}"] is None else t[0] for t in tensors]
+
+    qkv = *unpacked(call.q), *unpacked(call.k, call.v, side="k")
 
     if spec.kernel == sources.PREPROCESS:
         out, dout, lse, dlse, statistics, *_ = arguments
@@ -94,11 +97,29 @@ def _launch_the_model(call, spec, *arguments):
     elif spec.kernel == sources.CONVERT_DQ:
         arguments[1].copy_(call.dq)
     elif spec == call.plan.forward:
-        results = tiled.attention(*unpacked(*arguments[:3]), **options)
+        results = tiled.attention(*qkv, **options)
         for target, result in zip(arguments[3:5], results, strict=True):
             target.copy_(result)
     elif spec == call.plan.backward:
-        q, k, v, dout, _, dq, dk, dv, _ = arguments
-        grads = tiled.attention_backward(*unpacked(dout, q, k, v), *call.saved, **options)
+        *_, dout, _, dq, dk, dv, _ = arguments
+        grads = tiled.attention_backward(*unpacked(dout), *qkv, *call.saved, **options)
         call.dq = grads.dq if call.plan.accumulates else dq.copy_(grads.dq)
         dk.copy_(grads.dk), dv.copy_(grads.dv)
+
+
+def _append_in_torch(spec, device, caches, new, numbers, results, error_log):
+    """What `common.append_kv` does when every table is right."""
+    batch, tokens, offsets, lengths, rows, table_rows, page_table, pages = numbers
+
+    def read(address, count, default):
+        return list((ctypes.c_int32 * count).from_address(address)) if address else default
+
+    page_size, page_table = caches[0].shape[1], read(page_table, table_rows * pages, None)
+    offsets = read(offsets, batch + 1, [i * tokens // batch for i in range(batch + 1)])
+    lengths = read(lengths, batch, [pages * page_size] * batch)
+    for i, row in enumerate(read(rows, batch, range(batch))):
+        for key, token in enumerate(range(offsets[i], offsets[i + 1]), lengths[i]):
+            entry = page_table[row * pages + key // page_size] if page_table else row
+            for cache_, source in zip(caches, new, strict=True):
+                cache_[entry, key % page_size] = source.flatten(0, 1)[token]
+        results[0, i], results[1, i] = lengths[i] + offsets[i + 1] - offsets[i], row

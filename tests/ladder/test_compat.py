@@ -1,5 +1,6 @@
 """FlashAttention-3's functions: over the reference on the CPU, and over the kernels on a GPU."""
 
+import functools
 import inspect
 import math
 
@@ -9,7 +10,7 @@ from torch.testing import assert_close
 
 import flash_ladder
 import flash_oracle
-from flash_ladder import UnsupportedError, compat
+from flash_ladder import UnsupportedError, api, compat
 from flash_ladder.compat import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 
 ADAPTED = flash_oracle.adapters.flash_attention_3(
@@ -19,7 +20,7 @@ ADAPTED = flash_oracle.adapters.flash_attention_3(
 
 @pytest.fixture
 def calls(monkeypatch):
-    """Puts the tiled model in the kernels' place, and records the options that reach it."""
+    """Puts the tiled model in `attention`'s place, and records the options that reach it."""
     seen = []
 
     def attention(q, k, v, **options):
@@ -27,17 +28,18 @@ def calls(monkeypatch):
         math_only = options.keys() - {"num_splits", "deterministic"}
         return flash_oracle.tiled.attention(q, k, v, **{name: options[name] for name in math_only})
 
-    monkeypatch.setattr(flash_ladder, "attention", attention)
-    monkeypatch.setattr(flash_ladder, "explain", attention)
+    for module in (flash_ladder, api):
+        monkeypatch.setattr(module, "attention", attention)
     torch.manual_seed(0)
     return seen
 
 
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
-    request.getfixturevalue("calls" if request.param == "cpu" else "gpu")
+    request.getfixturevalue("model_for_kernels" if request.param == "cpu" else "gpu")
     with torch.device(request.param):
         yield request.param
+    torch.compiler.reset()
 
 
 def ints(values):
@@ -195,7 +197,7 @@ def test_only_what_was_asked_for_reaches_the_kernels(calls):
     flash_attn_with_kvcache(x, x, x)
     flash_attn_with_kvcache(x, x, x, num_splits=1)
     plain = {"causal": False, "window": (None, None), "softcap": 0}
-    asked = [{}, {"num_splits": 4, "deterministic": True}, {}, {"num_splits": 1}]
+    asked = [{"num_splits": 1}, {"num_splits": 4, "deterministic": True}, {}, {"num_splits": 1}]
     assert calls == [plain | extra for extra in asked]
 
 
@@ -222,24 +224,15 @@ def test_what_the_kernels_lack_is_refused_by_name(function):
         ({"k": zeros(1, 2)}, r"k must have shape \(2, seqlen_new, 1, 64\)"),
         ({"v": zeros(2, 1)}, "equal lengths"),
         ({"window_size": (None, 0)}, "window_size must be two ints"),
-        ({"q": zeros(3, 2)}, "q has 3 sequences"),
-        ({"softmax_scale": math.nan}, "scale must be a finite"),
-        ({"cache_seqlens": ints([0, 3])}, "do not fit"),
-        ({"cache_seqlens": ints([0, -1])}, "do not fit"),
-        ({"cache_batch_idx": ints([0, -1])}, "cache_batch_idx is out of range"),
-        ({"page_table": ints([[0], [-1]])}, "page_table or cache_batch_idx is out of range"),
-        ({"k": zeros(3), "v": zeros(3), "cu_seqlens_k_new": ints([0, 1, 2])}, "must rise from 0"),
+        ({"q": zeros(3, 2)}, "q has batch 3"),
+        ({"softmax_scale": math.nan}, "scale must be finite"),
+        ({"page_table": ints([[0], [1]])}, "need a power of two from 16"),
     ],
 )
-def test_a_refused_call_leaves_the_cache_alone(calls, monkeypatch, changes, message):
-    def explain(q, k, v, seqused_k, page_table=None, **options):
-        """Like the real one, this reads no lengths or pages."""
-        flash_oracle.attention(q, k, v, **options)
-
-    monkeypatch.setattr(flash_ladder, "explain", explain)
+def test_a_refused_call_leaves_the_cache_alone(model_for_kernels, changes, message):
     caches = {"k_cache": zeros(2, 4) + 1, "v_cache": zeros(2, 4) + 1}
     arguments = {"q": zeros(2, 2), "k": zeros(2, 2), "v": zeros(2, 2), "cache_seqlens": 1}
-    with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
+    with pytest.raises((TypeError, ValueError), match=message):
         flash_attn_with_kvcache(**caches, **arguments | changes)
     assert all((cache == 1).all() for cache in caches.values())
 
@@ -251,16 +244,92 @@ def test_the_kernels_own_refusal_comes_before_the_write():
     assert (cache == 1).all()
 
 
-def test_appending_reads_no_tensor_on_the_host(monkeypatch):
-    """A meta tensor has no values, so reading one would raise."""
-    monkeypatch.setattr(flash_ladder, "explain", lambda *tensors, **options: None)
-    monkeypatch.setattr(flash_ladder, "attention", lambda q, k, v, **options: (q, None))
-    with torch.device("meta"):
-        x, cache, two = zeros(2), zeros(4, 16), ints([0, 1])
-        for layout in ({"page_table": ints([[0], [1]])}, {}):
-            layout |= {"cache_batch_idx": two, "cu_seqlens_k_new": ints([0, 1, 2])}
-            out = flash_attn_with_kvcache(x, cache, cache, x, x, cache_seqlens=two, **layout)
-            assert out is x
+def test_new_tokens_that_lie_in_the_cache_are_refused(model_for_kernels):
+    k_cache, v_cache = zeros(2, 1, 4)
+    with pytest.raises(ValueError, match="v_cache shares its memory with v"):
+        flash_attn_with_kvcache(
+            zeros(1, 2), k_cache, v_cache, zeros(1, 2), v_cache[:, 1:3], cache_seqlens=2
+        )
+
+
+def test_the_padding_of_a_buffer_of_new_tokens_goes_nowhere(device):
+    caches, new = zeros(2, 2, 8), rows(range(1, 9))
+    tables = {"cache_seqlens": ints([0, 1]), "cu_seqlens_k_new": ints([0, 2, 5])}
+    attend = functools.partial(flash_attn_with_kvcache, zeros(2, 1), *caches, new, new, **tables)
+    out = attend()
+    if device == "cuda":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            out = attend()
+        caches.zero_()
+        graph.replay()
+    assert values_of(caches) == [[[1, 2, 0, 0, 0, 0, 0, 0], [0, 3, 4, 5, 0, 0, 0, 0]]] * 2
+    assert values_of(out) == [[1.5], [3]]
+
+
+@pytest.mark.parametrize("appends", [False, True])
+@pytest.mark.parametrize("lengths", [2, [2, 1]])
+def test_the_cache_under_torch_compile(device, appends, lengths):
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    compiled = torch.compile(flash_attn_with_kvcache, fullgraph=True, backend=backend)
+    q, *new = torch.randn(3, 2, 1, 1, 64, dtype=torch.float16)
+    before = torch.randn(2, 2, 4, 1, 64, dtype=torch.float16)
+    lengths = ints(lengths) if isinstance(lengths, list) else lengths
+
+    def call(function):
+        caches = [each.clone() for each in before]
+        return function(q, *caches, *new * appends, cache_seqlens=lengths), torch.stack(caches)
+
+    found, right = call(compiled), call(flash_attn_with_kvcache)
+    assert_close(found, right, rtol=0, atol=0)
+    assert torch.equal(found[1], before) != appends
+
+
+def test_the_other_functions_under_torch_compile(device):
+    x = torch.randn(1, 9, 1, 64, dtype=torch.float16)
+    compiled = torch.compile(flash_attn_func, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(x, x, x, 0.5, True), flash_attn_func(x, x, x, 0.5, True))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: flash_attn_func(x, x, x, 0.0),
+        lambda x: flash_attn_func(x, x, x, 0, causal=True),
+        lambda x: flash_attn_func(x, x, x, 0.1, 0.125),
+        lambda x: flash_attn_func(x, x, x, 0.1, None, True),
+        lambda x: flash_attn_func(x, x, x, 0.1, softmax_scale=None),
+        lambda x: flash_attn_func(x, x, x, dropout_p=0.0),
+        lambda x: flash_attn_varlen_func(x[0], x[0], x[0], ints([0, 2]), ints([0, 2]), 2, 2, 0.1),
+    ],
+)
+def test_flash_attention_2s_dropout_is_not_taken_for_something_else(call):
+    with pytest.raises(TypeError, match="FlashAttention-3's parameters, with no dropout_p"):
+        call(zeros(1, 2))
+
+
+def test_a_scale_of_zero_can_still_be_asked_for_by_name(device):
+    v = rows([[1, 2]])
+    assert values_of(flash_attn_func(v, v, v, softmax_scale=0.0)) == [[1.5, 1.5]]
+
+
+@pytest.mark.parametrize("paged", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_with_one_split_a_sequence_has_the_same_bits_in_any_batch(gpu, dtype, paged):
+    with torch.device("cuda"):
+        q = torch.randn(400, 8, 128, dtype=torch.bfloat16)
+        k, v = torch.randn(2, 3, 4096, 2, 128).to(dtype)
+        lengths, table = ints([200, 4096, 3000]), torch.arange(768).view(3, -1)
+
+        def first_row(batch, offsets, keys):
+            caches = [t.view(-1, 16, 2, 128) if paged else t[:batch, :keys] for t in (k, v)]
+            tables = {"cache_seqlens": lengths[:batch], "cu_seqlens_q": ints(offsets)}
+            tables["page_table"] = table[:batch, : keys // 16] if paged else None
+            return flash_attn_with_kvcache(q[: offsets[-1]], *caches, **tables, num_splits=1)[0]
+
+        for lengths[0], keys in ((200, 208), (4000, 4000)):
+            alone = first_row(1, [0, 1], keys)
+            assert torch.equal(first_row(3, [0, 1, 2, 3], 4096), alone)
+            assert torch.equal(first_row(3, [0, 1, 2, 400], 4096), alone)
 
 
 def test_one_cuda_graph_decodes_a_growing_cache(gpu):

@@ -73,6 +73,7 @@ def test_autograd_notices_that_a_tensor_it_saved_was_written(device):
 
 X = Workload("", 2, 8, 8, 2, 2).inputs("cpu")
 SPARE, LSE = torch.ones_like(X.q), torch.zeros(2, 2, 8)
+POOL = SPARE.new_ones(SPARE.numel() + 8)
 
 
 @pytest.mark.parametrize(
@@ -88,6 +89,14 @@ SPARE, LSE = torch.ones_like(X.q), torch.zeros(2, 2, 8)
         ({"dq": SPARE[:1].expand_as(SPARE)}, ValueError, "dq is broadcast"),
         ({"dk": X.k}, ValueError, "dk shares its memory with k"),
         ({"dk": SPARE, "dv": SPARE}, ValueError, "dv shares its memory with dk"),
+        ({"dk": POOL[8:].view_as(SPARE), "k": POOL[:-8].view_as(SPARE)}, ValueError, "dk shares"),
+        (
+            {"dq": SPARE, "lse": SPARE.view(torch.float32)[1, 4:6, 1, :16].view(2, 2, 8)},
+            ValueError,
+            "with lse",
+        ),
+        ({"dq": SPARE, "sink": SPARE[1, 7, :, 5]}, ValueError, "dq shares its memory with sink"),
+        ({"dv": POOL.as_strided(SPARE.shape, (512, 64, 32, 1))}, ValueError, "overlaps itself"),
         ({"lse": LSE.mT}, ValueError, "lse must have shape"),
         ({"dlse": 1.0}, TypeError, "dlse must be a tensor of torch.float32, not float"),
         ({"dout": X.dout.half()}, TypeError, "dout must be a tensor of"),

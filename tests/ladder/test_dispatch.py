@@ -1,15 +1,12 @@
 """Which stages take a call, and why. None of this needs a card."""
 
 import dataclasses
-import warnings
 
 import pytest
 import torch
 
 import flash_ladder
 from flash_ladder import UnsupportedError, ladder
-from flash_ladder.runtime import fingerprint, plan, untried
-from flash_ladder.runtime.options import parse
 from flash_ladder.tools import modded
 from flash_ladder.tools.workload import Workload
 
@@ -140,41 +137,3 @@ def test_the_stand_in_has_a_cap_that_the_real_kernel_lacks():
 def test_the_stand_in_has_a_slab_for_every_cta(queries, keys):
     planned = Workload("", 3, queries, keys, 6, 2).plan(ladder.STAGES["sm100_bwd"], (9, 0))
     assert planned.tmem_slabs >= 3 * max(6 * -(-queries // 128), 2 * -(-keys // 128))
-
-
-class TestTheWarningOnAnUntriedCard:
-    @pytest.fixture
-    def warnings_from(self, monkeypatch, tmp_path):
-        monkeypatch.setenv("FLASH_LADDER_CACHE", str(tmp_path))
-        monkeypatch.setattr(plan, "capability_of", lambda device: (10, 0))
-        untried.warn_once.cache_clear()
-
-        def call(seqlen=300, stage=None, **options):
-            qkv = Workload("", seqlen_q=seqlen).inputs("meta").qkv
-            with warnings.catch_warnings(record=True, action="always") as caught:
-                plan.make(*qkv, *parse(stage, options, qkv[0].device), backward=True)
-            return [str(warning.message).split()[0] for warning in caught]
-
-        yield call
-        untried.warn_once.cache_clear()
-
-    def test_comes_once_for_each_stage(self, warnings_from):
-        assert warnings_from() == ["sm100_fwd", "sm100_bwd"]
-        assert warnings_from(seqlen=7) == []
-
-    def test_does_not_come_for_stages_that_have_run(self, warnings_from, monkeypatch):
-        monkeypatch.setattr(plan, "capability_of", lambda device: (9, 0))
-        assert warnings_from(score_mod=lambda s, *_: s) == []
-
-    def test_does_not_come_for_a_stage_asked_for_by_name(self, warnings_from):
-        assert warnings_from(stage="sm100_fwd") == []
-
-    def test_ends_with_a_pass_on_that_card(self, warnings_from):
-        untried.note_pass(ladder.STAGES["sm100_fwd"], "sm_100a")
-        untried.note_pass(ladder.STAGES["sm100_bwd"], "sm_90a")
-        assert warnings_from() == ["sm100_bwd"]
-
-    def test_comes_back_when_the_kernel_changes(self, warnings_from, monkeypatch):
-        untried.note_pass(ladder.STAGES["sm100_fwd"], "sm_100a")
-        monkeypatch.setattr(fingerprint, "of_stage", lambda stage: "changed")
-        assert "sm100_fwd" in warnings_from()

@@ -84,8 +84,9 @@ def in_the_dsl(traced, results, S):
     def fill(found, scores, tables, n):
         inputs = dict(zip(program.INPUTS[:0:-1], cute.idx2crd(n, SHAPE[::-1]), strict=True))
         for place, result in enumerate(results):
-            value = evaluate(parsed, result, inputs | {"score": scores[n]}, tables)
-            found[place, n] = cutlass.Float32(value)
+            *_, value = evaluate(parsed, result, inputs | {"score": scores[n]}, tables).values()
+            number = cutlass.Float32(value.number)
+            found[place, n] = number if value.shows_as_nan else value.or_nan(number)
 
     @cute.jit
     def run(found: cute.Tensor, scores: cute.Tensor, tables: tuple, fill: cutlass.Constexpr):
@@ -137,11 +138,23 @@ def test_every_operation_is_tested_above(monkeypatch):
     assert unused == set()
 
 
-def test_an_index_outside_a_table_reads_its_edge(dsl):
-    """Tiles overhang the sequence, so a right mod is asked about such indices too."""
-    traced = mods.trace("cpu", score_mod=lambda s, b, h, i, j: TABLE[0, 1000 * (j - 4)])
+@pytest.mark.parametrize(
+    ("mod", "bad"),
+    [
+        (lambda s, j: s + TABLE[0, 10 * (j - 4)], [0, 1, 6, 7, 8]),
+        (lambda s, j: s + TABLE[0, IDS[1, j]], [4, 5]),  # these are 2 ** 32 + 5
+        (lambda s, j: s + BYTES[j], [6, 7, 8]),
+        (lambda s, j: s.clamp_min(TABLE[j, 0]) > 0, [3, 4, 5, 6, 7, 8]),
+        (lambda s, j: TABLE[0, BYTES[j] - 250], [6, 7, 8]),
+        (lambda s, j: torch.where(j < 7, BYTES[j], s), [6]),
+        (lambda s, j: (j < 7) & (BYTES[j] > 0), [6]),
+        (lambda s, j: (BYTES[j] > 0) | (j > 6), [6]),
+    ],
+)
+def test_a_read_outside_a_table_gives_nan_unless_it_is_guarded(dsl, mod, bad):
+    traced = mods.trace("cpu", score_mod=lambda s, b, h, i, j: mod(s, j))
     (found,) = in_the_dsl(traced, ["score"], torch.zeros(SHAPE))
-    assert torch.equal(found[0, 0, 0].float(), TABLE[0, [0] * 5 + [-1] * 4])
+    assert found[0, 0, 0].isnan().nonzero().flatten().tolist() == bad
 
 
 @pytest.mark.parametrize(
@@ -212,9 +225,17 @@ def scoring(function):
         ({"mask_mod": TABLE}, TypeError, "mask_mod must be a function, not a Tensor"),
         ({"block_mask": TABLE}, TypeError, "FlexAttention BlockMask, not a Tensor"),
         ({"block_mask": blocks(1, 1, 300, 300, BLOCK_SIZE=64)}, UnsupportedError, "of 128"),
-        ({"block_mask": blocks(1, 1, 200, 300)}, ValueError, r"rows of q\) = \(1, 1, 256\)"),
-        ({"block_mask": blocks(1, 1, 300, 200)}, ValueError, r"rows of k\) = \(1, 1, 256\)"),
-        ({"block_mask": blocks(3, 1, 300, 300)}, ValueError, r"the call has \(2, 4, 300\)"),
+        (
+            {"block_mask": blocks(1, 1, 200, 300)},
+            ValueError,
+            "for 200 rows of q, but the call has 300",
+        ),
+        (
+            {"block_mask": blocks(1, 1, 300, 299)},
+            ValueError,
+            "for 299 rows of k, but the call has 300",
+        ),
+        ({"block_mask": blocks(3, 1, 300, 300)}, ValueError, r"the call has \(2, 4\)"),
         ({"mods": print}, TypeError, "must come from flash_ladder.mods.trace"),
         ({"mods": mods.trace("cpu"), **scoring(lambda s, i: s)}, ValueError, "not beside its"),
         ({"stage": "sm100_fwd", **scoring(lambda s, i: s)}, UnsupportedError, "Use sm90_fwd or"),

@@ -186,11 +186,56 @@ def test_a_forward_mode_gradient_is_refused(device):
         flash_ladder.attention(q, forward_ad.make_dual(k, k), v)
 
 
+def test_a_token_count_that_depends_on_data_compiles_whole(device):
+    def attend(q, k, v, kept):
+        rows = kept.flatten().nonzero()[:, 0]
+        offsets = torch.nn.functional.pad(kept.sum(1).cumsum(0), (1, 0))
+        packed = (each[:, :40].flatten(0, 1)[rows] for each in (q, k, v))
+        tables = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}
+        return flash_ladder.attention(*packed, **tables, causal=True, deterministic=True)[0]
+
+    def with_gradients(function):
+        out = function(*x.qkv, kept)
+        return out, *torch.autograd.grad(out.sum(), x.qkv)
+
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    compiled, x = torch.compile(attend, fullgraph=True, dynamic=True, backend=backend), make(device)
+    kept = torch.arange(40, device=device) < torch.tensor([[33], [7]], device=device)
+    assert_same(with_gradients(compiled), with_gradients(attend))
+
+
+@pytest.mark.parametrize("options", [{"causal": True}, SINK, PACKED])
+def test_func_grad_and_vmap_are_autograd_in_a_loop(device, options):
+    x = make(device, **options)
+    samples = torch.stack([x.q, -2 * x.q, x.q / 3], dim=1).detach()
+
+    def attend(q, k, v, sink=None):
+        return flash_ladder.attention(q, k, v, **x.options | {"sink": sink}, deterministic=True)
+
+    def loss(*tensors):
+        out, lse = attend(*tensors)
+        return (out * x.dout).sum() + (lse * x.dlse).sum()
+
+    def by_autograd(q):
+        tensors = [q.clone().requires_grad_(), *leaves(x)[1:]]
+        return *attend(*tensors), *torch.autograd.grad(loss(*tensors), tensors)
+
+    def by_func(q):
+        grad = torch.func.grad(loss, argnums=tuple(range(len(leaves(x)))))
+        return *attend(q, *leaves(x)[1:]), *grad(q, *leaves(x)[1:])
+
+    looped = [by_autograd(q) for q in samples.unbind(1)]
+    assert_same(by_func(samples[:, 0]), looped[0])
+    assert_same(
+        torch.func.vmap(by_func, 1)(samples), [torch.stack(t) for t in zip(*looped, strict=True)]
+    )
+
+
 def test_autocast(gpu):
     x = make("cuda")
-    wide = [tensor.detach().float().requires_grad_() for tensor in x.qkv]
+    wide = [tensor.detach().float().requires_grad_() for tensor in (x.q, x.k)]  # as after RoPE
     with torch.autocast("cuda", torch.bfloat16):
-        out, lse = flash_ladder.attention(*wide)
+        out, lse = flash_ladder.attention(*wide, x.v)
         out.sum().backward()
     assert_same((out, lse), flash_ladder.attention(*x.qkv))
     assert all(tensor.grad.dtype == torch.float32 and tensor.grad.any() for tensor in wide)

@@ -33,11 +33,13 @@ class Config:
     """Tiles are as wide as the head dim, rounded up to this. The extra columns hold zeros."""
     slack: float = 0.0
     """How far, in powers of two, a row's scores may pass its maximum before softmax raises it."""
+    lift: float = 0.0
+    """P is multiplied by two to this power, to use more of a narrow format's range."""
 
     def __post_init__(self) -> None:
         assert self.tile_q % 16 == self.tile_k % 16 == 0, "an MMA contracts over 16 at a time"
         assert self.warp_rows % WARP_ROWS == 0, "an MMA gives each warp 16 rows"
-        assert 0 <= self.slack < 16, "P reaches 2 ** slack, and must fit in fp16"
+        assert 0 <= self.lift + self.slack < 16, "P reaches two to this power, and must fit in fp16"
 
     @property
     def dtype(self) -> type[cutlass.Numeric]:

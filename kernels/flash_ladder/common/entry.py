@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import BFloat16, Float32, Int32, Int64, Uint8, cute
+from cutlass import BFloat16, Float32, Int16, Int32, Int64, Uint8, cute
 
-from flash_ladder.common import clear_unused, convert_dq, placeholders, preprocess
+from flash_ladder.common import append_kv, check_seqlens, convert_dq, placeholders, preprocess
 from flash_ladder.common.config import Config
+from flash_ladder.common.error_log import ErrorLog
 from flash_ladder.common.mask import Window
 from flash_ladder.common.mods import Mods
 from flash_ladder.common.problem import Backward, Forward, Shape
@@ -39,6 +40,7 @@ class Call(NamedTuple):
     batch: Int32
     sm_count: Int32
     counter: Int64
+    error_log: Int64
     sink: Int64
     cu_seqlens_q: Int64
     cu_seqlens_k: Int64
@@ -167,27 +169,84 @@ def bwd_convert_dq(launch: Launch, cfg: Config) -> Entry:
     ]
 
 
+class Seqlens(NamedTuple):
+    """One side's numbers for `check_seqlens`. Those of 64 bits are addresses, or 0."""
+
+    extent: Int32
+    offsets: Int64
+    used: Int64
+    checked_offsets: Int64
+    checked_used: Int64
+
+
 def clear_unused_rows(launch: Launch, cfg: Config) -> Entry:
     @cute.jit
     def run(
-        result: cute.Tensor, lse: Int64, batch: Int32, offsets: Int64, used: Int64, stream: CUstream
+        result: cute.Tensor,
+        of_keys: Int32,
+        lse: Int64,
+        q: Seqlens,
+        k: Seqlens,
+        call: Call,
+        stream: CUstream,
     ) -> None:
         rows = matrices(result)
         extent, _, heads, entries = rows.shape
         strides = (1, Int64(extent), Int64(extent) * heads)
         LSE = _at(lse, cute.make_layout((extent, heads, entries), stride=strides))
-        launch(cfg, clear_unused.Problem(Ragged(batch, extent, offsets, used), rows, LSE), stream)
+        sides = _side("q", q, call.batch), _side("k", k, call.batch)
+        rest = rows, of_keys != 0, LSE, ErrorLog(call.error_log), call.sm_count
+        launch(cfg, check_seqlens.Problem(*sides, *rest), stream)
 
-    numbers = [Int64(0), Int32(0), Int64(0), Int64(0)]
-    return run, [
-        placeholders.rows(cfg.dtype, cute.sym_int(divisibility=8)),
-        *numbers,
-        placeholders.stream(),
-    ]
+    result = placeholders.rows(Int16, cute.sym_int(divisibility=8))
+    return run, [result, Int32(0), Int64(0), zeros(Seqlens), zeros(Seqlens), *call_and_stream(cfg)]
+
+
+def _side(name: str, numbers: Seqlens, batch: Int32) -> check_seqlens.Side:
+    given = Ragged(batch, numbers.extent, numbers.offsets, numbers.used)
+    checked = Ragged(batch, numbers.extent, numbers.checked_offsets, numbers.checked_used)
+    return check_seqlens.Side(name, given, checked)
+
+
+class Appending(NamedTuple):
+    """The numbers of an `append_kv.Problem`."""
+
+    batch: Int32
+    tokens: Int32
+    cu_seqlens_k_new: Int64
+    cache_seqlens: Int64
+    cache_batch_idx: Int64
+    cache_rows: Int32
+    page_table: Int64
+    pages: Int32
+
+
+def append_to_cache(launch: Launch, cfg: Config) -> Entry:
+    @cute.jit
+    def run(
+        caches: tuple,
+        new: tuple,
+        numbers: Appending,
+        results: cute.Tensor,
+        error_log: Int64,
+        stream: CUstream,
+    ) -> None:
+        tensors = tuple(map(matrices, caches)), tuple(map(matrices, new))
+        launch(cfg, append_kv.Problem(*tensors, *numbers, results, ErrorLog(error_log)), stream)
+
+    bits = Uint8 if cfg.spec.dtype == E4M3 else Int16
+    caches, new = (tuple(placeholders.strided(bits, rank=4) for _ in "kv") for _ in range(2))
+    results = placeholders.tensor(Int32, [2, None], aligned=4)
+    return run, [caches, new, zeros(Appending), results, Int64(0), placeholders.stream()]
+
+
+def zeros(numbers: Any) -> Any:
+    """An instance of a named tuple of DSL numbers, to compile with."""
+    return numbers(*(kind(0) for kind in numbers.__annotations__.values()))
 
 
 def call_and_stream(cfg: Config) -> list[Any]:
-    call = Call(*(kind(0) for kind in Call.__annotations__.values()))
+    call = zeros(Call)
     extras = tuple(map(placeholders.table, cfg.spec.extras))
     return [Extended(call, extras) if extras else call, placeholders.stream()]
 
@@ -215,7 +274,9 @@ def _shape(cfg: Config, call: Call, Q: cute.Tensor, K: cute.Tensor) -> Shape:
     queries = sequences(Q, call.cu_seqlens_q, call.seqused_q)
     keys = queries if K is Q else sequences(K, call.cu_seqlens_k, call.seqused_k)
     window = Window(call.left, call.right, call.bottom_right)
-    return Shape(queries, keys, Q.shape[2], K.shape[2], window, call.sm_count)
+    return Shape(
+        queries, keys, Q.shape[2], K.shape[2], window, call.sm_count, ErrorLog(call.error_log)
+    )
 
 
 # Views that put torch's modes in the kernels' order.

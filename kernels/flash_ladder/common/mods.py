@@ -2,19 +2,25 @@
 
 They arrive as a `runtime.program`: a list of steps on single numbers. Here each step becomes DSL
 code, once for each element. The compiler then shares whatever depends on the row or column alone.
+
+A read outside a captured tensor touches no memory there, and makes the score NaN. That is harmless
+where the score is hidden anyway, as it is where a tile overhangs the sequence.
 """
 
+import functools
 import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, Numeric, cute
 
 from flash_ladder.common import fragments
+from flash_ladder.common.error_log import ErrorLog, is_below
+from flash_ladder.common.pointers import select
 from flash_ladder.runtime.program import FUNCTIONS, Program, Step
 
 _TYPES = {"bool": Boolean, "int": Int32, "long": Int64, "float": Float32}
@@ -33,39 +39,85 @@ _STEPS: dict[str, Callable[..., Numeric]] = {
     "cast": lambda a: a,
 }
 
+_KEEP_NAN = ("add", "sub", "mul", "div", "abs", *FUNCTIONS)
 
-def select(condition: Boolean, a: Numeric, b: Numeric) -> Numeric:
-    """Both sides are computed, so there is no branch."""
-    return cutlass.select_(Boolean(condition).ir_value(), a, b)
+
+class Value(NamedTuple):
+    """What one step gives."""
+
+    number: Numeric
+    is_bad: Boolean | None = None
+    """Whether it depends on a read outside a tensor. None if it depends on no read at all."""
+    shows_as_nan: bool = True
+    """Whether a bad number is sure to be NaN already, so that `is_bad` need not be computed."""
+
+    def or_nan(self, number: Float32) -> Float32:
+        return number if self.is_bad is None else select(self.is_bad, Float32(math.nan), number)
 
 
 def evaluate(
     program: Program, result: str, inputs: dict[str, Numeric], tables: tuple[cute.Tensor, ...]
-) -> Numeric:
-    """One of a program's results, from the steps that it needs."""
-    values: dict[int, Numeric] = {}
+) -> dict[int, Value]:
+    """The steps that one of a program's results needs, by their places. The result is the last."""
+    values: dict[int, Value] = {}
 
-    def value(place: int) -> Numeric:
+    def value(place: int) -> Value:
         if place not in values:
             step = program.steps[place]
             found = _perform(step, list(map(value, step.operands)), inputs, tables)
-            values[place] = _as(step.kind, found)
+            values[place] = found._replace(number=_as(step.kind, found.number))
         return values[place]
 
-    return value(program.results[result])
+    value(program.results[result])
+    return values
 
 
 def _perform(
-    step: Step, operands: list[Numeric], inputs: dict[str, Numeric], tables: tuple[cute.Tensor, ...]
-) -> Any:
+    step: Step, operands: list[Value], inputs: dict[str, Numeric], tables: tuple[cute.Tensor, ...]
+) -> Value:
     if step.op == "input":
-        return inputs[step.detail]
+        return Value(inputs[step.detail])
     if step.op == "const":
-        return float(step.detail) if step.kind == "float" else int(step.detail)
+        return Value(float(step.detail) if step.kind == "float" else int(step.detail))
     if step.op == "read":
-        table = tables[int(step.detail)]
-        return table[tuple(map(_within, operands, table.shape))]
-    return _STEPS[step.op](*operands)
+        return _read(tables[int(step.detail)], operands, step.kind)
+    number = _STEPS[step.op](*(each.number for each in operands))
+    keeps_nan = step.kind == "float" and step.op in _KEEP_NAN
+    shows_as_nan = keeps_nan and all(each.shows_as_nan for each in operands)
+    is_bad = _is_bad(step, operands)
+    return Value(number, is_bad, shows_as_nan or is_bad is None)
+
+
+def _read(table: cute.Tensor, index: list[Value], kind: str) -> Value:
+    places, inside = zip(*map(_place, (each.number for each in index), table.shape), strict=True)
+    is_bad = _any(*(~each for each in inside), *(each.is_bad for each in index))
+    value = Value(_as(kind, table[places]), is_bad, shows_as_nan=kind == "float")
+    return value._replace(number=value.or_nan(value.number)) if kind == "float" else value
+
+
+def _place(index: Numeric, size: Int32) -> tuple[Int32, Boolean]:
+    """An index that is safe to use, and whether it is the one asked for. -1 is the last."""
+    size = type(index)(size)
+    index = select(index < 0, index + size, index)
+    is_inside = is_below(index, size)
+    return select(is_inside, Int32(index), Int32(0)), is_inside
+
+
+def _is_bad(step: Step, operands: list[Value]) -> Boolean | None:
+    """A bad operand does not count if the mod guards against it with `where`, `&` or `|`."""
+    if all(each.is_bad is None for each in operands):
+        return None
+    bad = [Boolean(False) if each.is_bad is None else each.is_bad for each in operands]
+    if step.op == "select":
+        return bad[0] | select(operands[0].number, bad[1], bad[2])
+    if step.op in ("and", "or") and step.kind == "bool":
+        a_defers, b_defers = (x.number if step.op == "and" else ~x.number for x in operands)
+        return (bad[0] & bad[1]) | (bad[0] & b_defers) | (bad[1] & a_defers)
+    return _any(*bad)
+
+
+def _any(*flags: Boolean | None) -> Boolean:
+    return functools.reduce(operator.or_, (flag for flag in flags if flag is not None))
 
 
 def _as(kind: str, value: Any) -> Numeric:
@@ -73,13 +125,6 @@ def _as(kind: str, value: Any) -> Numeric:
     if kind == "bool" and not isinstance(value, Boolean):
         value = value != 0
     return _TYPES[kind](_TYPES[kind](value).ir_value())
-
-
-def _within(index: Numeric, size: Int32) -> Int32:
-    """A negative index counts from the end. Tiles overhang the sequence, so it is clamped too."""
-    size = type(index)(size)
-    index = select(index < 0, index + size, index)
-    return Int32(cutlass.max(cutlass.min(index, size - 1), 0))
 
 
 @dataclass(frozen=True)
@@ -102,13 +147,14 @@ class Mods:
 
     def change_scores(self, S: cute.Tensor, scale: Float32) -> None:
         for element, inputs in self._elements(S):
-            S[element] = self._evaluate("score", inputs, score=S[element] * scale)
+            score = self._evaluate("score", inputs, score=S[element] * scale)
+            S[element] = score.number if score.shows_as_nan else score.or_nan(score.number)
 
     def slopes(self, S: cute.Tensor, scale: Float32) -> cute.Tensor:
         """The derivative of what `change_scores` would make of each score."""
         slopes = cute.make_rmem_tensor_like(S)
         for element, inputs in self._elements(S):
-            slopes[element] = self._evaluate("slope", inputs, score=S[element] * scale)
+            slopes[element] = self._evaluate("slope", inputs, score=S[element] * scale).number
         return slopes
 
     @cute.jit
@@ -121,10 +167,34 @@ class Mods:
 
     def _hide(self, mask: str, S: cute.Tensor) -> None:
         for element, inputs in self._elements(S):
-            S[element] = select(self._evaluate(mask, inputs), S[element], Float32(-math.inf))
+            sees = self._evaluate(mask, inputs)
+            S[element] = sees.or_nan(select(sees.number, S[element], Float32(-math.inf)))
 
-    def _evaluate(self, result: str, inputs: dict[str, Numeric], **more: Float32) -> Numeric:
-        return evaluate(self.program, result, inputs | more, self.tables)
+    def report_bad_reads(self, query: Int32, key: Int32, log: ErrorLog) -> None:
+        """Go over one score again, and report a read outside a tensor that made it NaN."""
+        inputs = {"b": self.sequence, "h": self.head, "q_idx": query, "kv_idx": key}
+        is_seen = Boolean(True)
+        for result, table in (
+            ("block_mask", "mask_mod"),
+            ("mask", "mask_mod"),
+            ("score", "score_mod"),
+        ):
+            if not self.has(result):
+                continue
+            values = evaluate(self.program, result, inputs | {"score": Float32(0)}, self.tables)
+            *_, last = values.values()
+            for step in (self.program.steps[place] for place in values):
+                sizes = self.tables[int(step.detail)].shape if step.op == "read" else ()
+                for place, size in zip(step.operands, sizes, strict=False):
+                    index = values[place].number
+                    is_cause = is_seen & last.is_bad & ~_place(index, size)[1]
+                    log.report_if(is_cause, table, size, Int32(index))
+            if result != "score":
+                is_seen &= last.number
+
+    def _evaluate(self, result: str, inputs: dict[str, Numeric], **more: Float32) -> Value:
+        *_, last = evaluate(self.program, result, inputs | more, self.tables).values()
+        return last
 
     def _elements(self, S: cute.Tensor) -> Iterator[tuple[tuple[int, int], dict[str, Numeric]]]:
         """Each element of this thread's, and its indices in the whole problem."""

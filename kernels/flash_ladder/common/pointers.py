@@ -1,6 +1,7 @@
-"""Tell the compiler what it cannot work out about a pointer."""
+"""Small things that the DSL has no short way to say: addresses, alignment, selects."""
 
-from cutlass import cute
+import cutlass
+from cutlass import Boolean, Int32, Int64, Numeric, Uint32, cute
 
 
 def aligned(pointer: cute.Pointer, size: int) -> cute.Pointer:
@@ -9,3 +10,19 @@ def aligned(pointer: cute.Pointer, size: int) -> cute.Pointer:
     `Pointer.align` rounds it up instead, after which the verifier cannot tell where it points.
     """
     return cute.make_ptr(pointer.dtype, pointer.toint(), pointer.memspace, assumed_align=size)
+
+
+def global_array(dtype: type[Numeric], address: Int64) -> cute.Tensor:
+    """A contiguous vector at that address in global memory. Its length is the caller's to know."""
+    first = cute.make_ptr(dtype, address, cutlass.AddressSpace.gmem, assumed_align=dtype.width // 8)
+    return cute.make_tensor(first, cute.make_layout(2**31 - 1))
+
+
+def quotient(count: Int32, size: Int32 | int) -> Int32:
+    """`count // size` for numbers that are not negative, which takes fewer instructions."""
+    return Int32(Uint32(count) // Uint32(size))
+
+
+def select(condition: Boolean, a: Numeric, b: Numeric) -> Numeric:
+    """Both sides are computed, so there is no branch."""
+    return cutlass.select_(Boolean(condition).ir_value(), a, b)

@@ -18,7 +18,7 @@ from flash_ladder.common.fragments import WARP_ROWS
 from flash_ladder.common.problem import Shape
 from flash_ladder.common.resident import QueryTile
 from flash_ladder.common.scheduler import InOrder, Tiling
-from flash_ladder.common.scores import LOG2_E
+from flash_ladder.common.scores import HUGE, LOG2_E
 from flash_ladder.runtime.spec import Spec
 
 TEAM = 8  # threads that share a row, reading 16 bytes each at a time
@@ -79,7 +79,8 @@ def write_statistics(problem: Problem, tile: QueryTile, row: Int32, member: Int3
     sum_OdO = cute.arch.warp_reduction(sum_OdO, operator.add, threads_in_group=TEAM)
 
     statistics = problem.statistics.matrix(tile.q, tile.head)
-    saw_nothing = lse == -Float32.inf
+    # A huge LSE has lost the digits that P is recomputed from, and would overflow it.
+    saw_nothing = cute.math.abs(lse) > HUGE
     if member == 0:
         statistics[scratch.LSE, row] = Float32(Float32.inf) if saw_nothing else lse * LOG2_E
         statistics[scratch.SUM_ODO, row] = Float32(0.0) if saw_nothing else sum_OdO - dlse

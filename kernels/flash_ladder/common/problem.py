@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from cutlass import Int32, Int64, cute
 
+from flash_ladder.common.error_log import ErrorLog
 from flash_ladder.common.mask import Window
 from flash_ladder.common.scores import Scores
 from flash_ladder.common.scratch import Accumulator, Statistics
@@ -26,6 +27,7 @@ class Shape:
     heads_kv: Int32
     window: Window
     sm_count: Int32
+    log: ErrorLog
     block_mask: BlockMask | None = field(default=None, repr=False)  # reprs name the kernel
 
 

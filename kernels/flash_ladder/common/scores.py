@@ -9,10 +9,12 @@ from cutlass import Float32, cute
 
 from flash_ladder.common import fragments
 from flash_ladder.common.config import Config
-from flash_ladder.common.mods import Mods, select
+from flash_ladder.common.mods import Mods
+from flash_ladder.common.pointers import select
 
 LOG2_E = math.log2(math.e)
 LN_2 = math.log(2)
+HUGE = 2.0**22  # from here on, fp32 numbers are at least 0.5 apart
 
 
 def exp2(x: Float32) -> Float32:
@@ -30,6 +32,10 @@ class Scores:
     def at(self, **place: Any) -> "Scores":
         """Tell the mods, if there are any, where the next fragment lies. See `Mods`."""
         return self if self.mods is None else replace(self, mods=replace(self.mods, **place))
+
+    @property
+    def has_score_mod(self) -> bool:
+        return self.mods is not None and self.mods.has("score")
 
     def prepare(self, S: cute.Tensor) -> Float32:
         """Change S in place, and return a factor such that `2 ** (S * factor)` is `e ** score`.

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-import cutlass
 from cutlass import Int32, Int64, cute
 
+from flash_ladder.common.error_log import is_below
 from flash_ladder.common.fragments import WARP_ROWS
+from flash_ladder.common.pointers import global_array, quotient
 
 Corner = tuple[Int32, Int32, Int32]
 """Where a tile of a tensor starts: `(row, head, batch)`."""
@@ -70,7 +71,7 @@ class Ragged:
     extent: Int32
     """Rows in each of the tensor's batch entries."""
     offsets: Int64
-    """The address of `cu_seqlens`, or 0 if each sequence has its own batch entry."""
+    """The address of a checked `cu_seqlens`, or 0 if each sequence has its own batch entry."""
     used: Int64
     """The address of `seqused`, or 0 if each is used whole."""
 
@@ -80,10 +81,19 @@ class Ragged:
         if self.offsets != 0:
             batch, start = Int32(0), self._offset(sequence)
             length = self._offset(sequence + 1) - start
-            scratch_start = (start // WARP_ROWS + sequence) * WARP_ROWS
+            scratch_start = (quotient(start, WARP_ROWS) + sequence) * WARP_ROWS
         if self.used != 0:
-            length = cutlass.min(_read(self.used, sequence), length)
-        return Span(batch, start, cutlass.max(length, 0), scratch_start)
+            used = global_array(Int32, self.used)[sequence]
+            length = used if is_below(used, length + 1) else Int32(0)  # see `poison`
+        return Span(batch, start, length, scratch_start)
+
+    @cute.jit
+    def used_as_given(self, sequence: Int32) -> Int32:
+        """The sequence's entry in `seqused`, even if it is out of range, or 0 with no table."""
+        used = Int32(0)
+        if self.used != 0:
+            used = global_array(Int32, self.used)[sequence]
+        return used
 
     @cute.jit
     def tiles(self, size: int) -> tuple[Int32, Int32]:
@@ -110,16 +120,10 @@ class Ragged:
         start = sequence * self.extent
         if self.offsets != 0:
             start = self._offset(sequence)
-        return start // size + spare * sequence
+        return quotient(start, size) + spare * sequence
 
     def _offset(self, sequence: Int32) -> Int32:
-        """Clamped, so that a wrong `cu_seqlens` cannot lead outside the tensor."""
-        return cutlass.max(cutlass.min(_read(self.offsets, sequence), self.extent), 0)
+        return global_array(Int32, self.offsets)[sequence]
 
 
 Sequences = Dense | Ragged
-
-
-def _read(address: Int64, index: Int32) -> Int32:
-    pointer = cute.make_ptr(Int32, address, cutlass.AddressSpace.gmem, assumed_align=4)
-    return cute.make_tensor(pointer + index, cute.make_layout(1))[0]

@@ -5,7 +5,7 @@ a tile raises the maximum, everything summed under the old one shrinks by the sa
 
 Any number would do in place of the maximum, since it cancels in `O / sum`; it is there to keep
 the exponentials in range. So with `Config.slack` it is raised only when it has fallen far behind,
-and most steps need not touch O at all.
+and most steps need neither touch O nor ask the other lanes for their maxima.
 """
 
 import operator
@@ -13,14 +13,15 @@ from dataclasses import dataclass
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, cute
+from cutlass.cute.math import RoundingMode
 
 from flash_ladder.common import fragments
 from flash_ladder.common.config import Config
 from flash_ladder.common.mask import Mask
-from flash_ladder.common.scores import LN_2, LOG2_E, Scores, exp2
+from flash_ladder.common.scores import HUGE, LN_2, LOG2_E, Scores, exp2
 
 # The maximum of a row that has seen no key. It is finite, because -inf - -inf would be NaN.
-NO_MAX = -3e38
+NO_MAX = -3.4028234663852886e38
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Softmax:
     cfg: cutlass.Constexpr[Config]
     scores: Scores
     row_max: cute.Tensor
-    """In powers of two, scale included."""
+    """Scale included, in multiples of `unit`."""
     row_sum: cute.Tensor
     """Over this thread's columns alone. The quad's four parts meet once, in `finish`."""
     shrink: cute.Tensor
@@ -42,31 +43,102 @@ class Softmax:
         row_sum.fill(0.0)
         return Softmax(scores.cfg, scores, row_max, row_sum, shrink)
 
+    @property
+    def unit(self) -> float:
+        """How many powers of two one unit of `row_max` is.
+
+        A `score_mod` may add fp32's lowest number as a mask, which would overflow in base 2. So its
+        scores stay in base e until the maximum has been taken off.
+        """
+        return LOG2_E if self.scores.has_score_mod else 1.0
+
+    @property
+    def slack(self) -> float:
+        return self.cfg.slack / self.unit
+
+    @property
+    def lift(self) -> float:
+        return self.cfg.lift / self.unit
+
     @cute.jit
     def step(
         self, S: cute.Tensor, mask: Mask, row: Int32, key: Int32, partial: Boolean | bool = False
     ) -> None:
         """Turn raw scores into unnormalized probabilities, in place. `(row, key)` is S's corner."""
         to_log2 = self.scores.at(query=row, key=key, partial=partial).prepare(S)
+        scale = Float32(1.0) if cutlass.const_expr(self.scores.has_score_mod) else to_log2
         mask.apply(S, row, key)
 
         rows, columns = fragments.shape(S)
+        my_max, subtracted = (cute.make_rmem_tensor(rows, Float32) for _ in range(2))
         for r in cutlass.range_constexpr(rows):
-            tile_max = fragments.along_row(S, r, cute.arch.fmax)
-            tile_max = fragments.across_quad(tile_max, cute.arch.fmax) * to_log2
-            old_max = self.row_max[r]
-            self.row_max[r] = self.next_max(r, old_max, tile_max)
-            self.shrink[r] = exp2(old_max - self.row_max[r])
+            my_max[r] = fragments.along_row(S, r, cute.arch.fmax)
+            subtracted[r], self.shrink[r] = self.row_max[r], Float32(1.0)
+
+        if self.is_behind(my_max, scale):
+            for r in cutlass.range_constexpr(rows):
+                old_max = self.row_max[r]
+                tile_max = _rounded_product(fragments.across_quad(my_max[r], cute.arch.fmax), scale)
+                subtracted[r] = self.row_max[r] = self.next_max(r, old_max, tile_max)
+                self.shrink[r] = self._exp(old_max - self.row_max[r])
+            if cutlass.const_expr(not self.scores.has_score_mod):
+                self.subtract_if_huge(S, scale, subtracted)
 
         for r in cutlass.range_constexpr(rows):
             for c in cutlass.range_constexpr(columns):
-                S[r, c] = exp2(cute.math.fma(S[r, c], to_log2, -self.row_max[r]))
+                S[r, c] = self._exp(cute.math.fma(S[r, c], scale, -subtracted[r]))
             tile_sum = fragments.along_row(S, r, operator.add)
             self.row_sum[r] = cute.math.fma(self.row_sum[r], self.shrink[r], tile_sum)
 
+    def is_behind(self, my_max: cute.Tensor, scale: Float32) -> Boolean | bool:
+        """Whether any row of this warp needs a new maximum, or has a huge one."""
+        if self.cfg.slack == 0:
+            return True
+        needs = Boolean(False)
+        for r in range(cute.size(my_max)):
+            needs |= self._exceeds(_rounded_product(my_max[r], scale), self.row_max[r])
+            needs |= cute.math.abs(self.row_max[r]) > HUGE
+        return cute.arch.vote_any_sync(needs)
+
     @cute.jit
     def next_max(self, r: int, old_max: Float32, tile_max: Float32) -> Float32:
-        return tile_max if tile_max > old_max + self.cfg.slack else old_max
+        return self.lifted(tile_max) if self._exceeds(tile_max, old_max) else old_max
+
+    def _exceeds(self, tile_max: Float32, old_max: Float32) -> Boolean:
+        """A difference is exact where `old_max + slack` could round up, and let P overflow."""
+        return self.lifted(tile_max) - old_max > self.slack
+
+    def lifted(self, maximum: Float32) -> Float32:
+        """What to subtract so that the largest P is `2 ** lift`, and after rounding is no more."""
+        if self.lift == 0:
+            return maximum
+        return cute.math.add(maximum, Float32(-self.lift), rounding=RoundingMode.UP)
+
+    @cute.jit
+    def subtract_if_huge(self, S: cute.Tensor, scale: Float32, subtracted: cute.Tensor) -> None:
+        """Round a huge row's scores just as its maximum was, and subtract that from them now.
+
+        The FMA in `step` does not round its product. So the largest score's exponent is not 0 but
+        the maximum's rounding error, and beyond `HUGE` that could overflow P.
+        """
+        rows, columns = fragments.shape(S)
+        any_is_huge = Boolean(False)
+        for r in cutlass.range_constexpr(rows):
+            any_is_huge |= self._is_huge(r)
+        if cute.arch.vote_any_sync(any_is_huge):
+            inverse = cute.arch.rcp_approx(scale)  # since that FMA will apply the scale again
+            for r in cutlass.range_constexpr(rows):
+                is_huge = self._is_huge(r)
+                for c in cutlass.range_constexpr(columns):
+                    difference = _rounded_product(S[r, c], scale) - subtracted[r]
+                    S[r, c] = difference * inverse if is_huge else S[r, c]
+                subtracted[r] = Float32(0.0) if is_huge else subtracted[r]
+
+    def _is_huge(self, r: int) -> Boolean:
+        return (cute.math.abs(self.row_max[r]) > HUGE) & (self.row_max[r] != NO_MAX)
+
+    def _exp(self, difference: Float32) -> Float32:
+        return exp2(difference * self.unit)
 
     @cute.jit
     def rescale(self, O: cute.Tensor) -> None:
@@ -82,10 +154,11 @@ class Softmax:
 
     def add_sink(self, O: cute.Tensor, logit: Float32) -> None:
         """A sink is one more key, whose score is `logit` and whose value is zero."""
+        logit = _rounded_product(logit, Float32(LOG2_E / self.unit))
         for r in range(cute.size(self.row_max)):
-            row_max = cute.arch.fmax(self.row_max[r], logit * LOG2_E)
-            self.shrink[r] = exp2(self.row_max[r] - row_max)
-            share = exp2(logit * LOG2_E - row_max) / fragments.QUAD
+            row_max = cute.arch.fmax(self.row_max[r], logit)
+            self.shrink[r] = self._exp(self.row_max[r] - row_max)
+            share = self._exp(logit - row_max) / fragments.QUAD
             self.row_max[r], self.row_sum[r] = row_max, self.row_sum[r] * self.shrink[r] + share
         fragments.scale_rows(O, self.shrink)
 
@@ -99,6 +172,12 @@ class Softmax:
         for r in cutlass.range_constexpr(cute.size(LSE)):
             row_sum = fragments.across_quad(self.row_sum[r], operator.add)
             inverse[r] = Float32(0.0) if row_sum == 0.0 else cute.arch.rcp_approx(row_sum)
-            LSE[r] = (self.row_max[r] + cute.math.log2(row_sum, approx=True, ftz=True)) * LN_2
+            log_sum = cute.math.log2(row_sum, approx=True, ftz=True) * (1 / self.unit)
+            LSE[r] = (self.row_max[r] + log_sum) * (self.unit * LN_2)
         fragments.scale_rows(O, inverse)
         return LSE
+
+
+def _rounded_product(a: Float32, b: Float32) -> Float32:
+    """Naming the rounding keeps the compiler from fusing this with an addition."""
+    return cute.math.mul(a, b, rounding=RoundingMode.NEAREST_EVEN)

@@ -84,7 +84,10 @@ class BlockMask:
     of_keys: Lists
     """For each block of queries."""
     of_queries: Lists
+    lengths: tuple[Int32, Int32]
+    """The numbers of queries and keys that it was made for."""
 
     @staticmethod
     def of(tensors: list[cute.Tensor], block: tuple[int, int]) -> "BlockMask":
-        return BlockMask(Lists(block, *tensors[:4]), Lists(block[::-1], *tensors[4:]))
+        of_keys, of_queries = Lists(block, *tensors[:4]), Lists(block[::-1], *tensors[4:8])
+        return BlockMask(of_keys, of_queries, tensors[8].shape[:2])

@@ -102,10 +102,12 @@ NO_ATOMICS = instead(cute.arch, "red", lambda *_, **__: None)
 NO_LOG2 = instead(cute.math, "log2", lambda x, **_: x)
 SIMPLER_SOFTMAX = together(NO_LOG2, instead(Softmax, "step", _simpler_step))
 ALWAYS_RESCALE = instead(cute.arch, "vote_any_sync", lambda _: True)
+# It branches on the data, and in real arithmetic it changes nothing.
+NO_HUGE_ROWS = instead(Softmax, "subtract_if_huge", lambda *_: None)
 
 # The verifier cannot follow a running maximum. Any number that a row's lanes agree on cancels in
 # `O / sum` just as well, so these two put others in its place and leave the rest of softmax alone.
-_FROM_ZERO = together(NO_LOG2, instead(Softmax, "start", _start_from_zero))
+_FROM_ZERO = together(NO_LOG2, NO_HUGE_ROWS, instead(Softmax, "start", _start_from_zero))
 COUNT_FOR_MAXIMUM = together(
     _FROM_ZERO, instead(Softmax, "next_max", lambda self, r, old_max, tile_max: old_max + 1.0)
 )

@@ -109,12 +109,14 @@ def plain_softmax(Q: Tensor, K: Tensor, V: Tensor, to_log2: float) -> tuple[Tens
     return _finished(Q, P.to(Q.dtype).float() @ v, row_max, P.sum(-1, keepdim=True))
 
 
-def one_step(Q: Tensor, K: Tensor, V: Tensor, to_log2: float) -> tuple[Tensor, Tensor]:
-    """Softmax as the kernels write it, on one tile. In fp32, `NO_MAX + slack` is `NO_MAX`."""
+def one_step(
+    Q: Tensor, K: Tensor, V: Tensor, to_log2: float, slack: float
+) -> tuple[Tensor, Tensor]:
+    """Softmax as the kernels write it, on one tile."""
     q, k, v = _matrices(Q, K, V)
     S, no_max = q @ k.T, q.new_ones(len(q), 1) * NO_MAX
     tile_max = S.amax(-1, keepdim=True) * to_log2
-    row_max = torch.where(tile_max > no_max, tile_max, no_max)
+    row_max = torch.where(tile_max - no_max > slack, tile_max, no_max)
     P = (S * to_log2 - row_max).exp2()
     row_sum = q.new_zeros(len(q), 1) * (no_max - row_max).exp2() + P.sum(-1, keepdim=True)
     return _finished(Q, P.to(Q.dtype).float() @ v, row_max, row_sum)

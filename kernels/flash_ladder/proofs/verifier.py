@@ -48,9 +48,9 @@ def verify(baked: Baked, formula: Formula | None, timeout: float) -> Verdict:
 
 
 def _decisions(ptx: str) -> dict[str, Any]:
-    """Settle the one kind of branch that depends on the data: whether a warp rescales O.
+    """Settle the branches that depend on the data: softmax's votes, such as whether to rescale O.
 
-    It always does, here. Skipping would drop some accesses and no barrier, so it can add no race.
+    They always pass, here. Failing would drop some accesses and no barrier, so it can add no race.
     """
     vote = r"vote\.sync\.any\.pred\s+(%p\d+),.*\n\s*not\.pred\s+(%p\d+), \1;\n"
     jump = vote + r"(?:(?!.*bra).*\n)*?\s*@\2 bra"  # the next branch, if the vote decides it

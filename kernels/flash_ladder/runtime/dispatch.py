@@ -1,10 +1,12 @@
 """Pick the stage that takes a call, or say why none does."""
 
+from collections.abc import Mapping
 from itertools import takewhile
+from types import MappingProxyType
 
 from flash_ladder import cards, ladder
 from flash_ladder.cards import Capability
-from flash_ladder.errors import UnsupportedError
+from flash_ladder.errors import KernelUnavailableError, UnsupportedError
 from flash_ladder.ladder import Needs, Stage
 
 
@@ -33,15 +35,22 @@ def choose(
     name: str | None,
     backward: bool,
     stand_in: bool = False,
+    barred: Mapping[str, str] = MappingProxyType({}),
 ) -> Stage:
-    """The named stage, or else the fastest that can. Only a named one may be a stand-in."""
+    """The named stage, or else the fastest that can. Only a named one may be a stand-in.
+
+    `barred` has the stages whose kernels do not work on this card, each with the reason.
+    """
     stages = _candidates(needs, backward, capability) if name is None else [ladder.find(name)]
     if stages[0].is_backward != backward:
         pair = (stages[0].name, stages[0].partner.name)[:: -1 if stages[0].is_backward else 1]
         raise ValueError(f"stage is a forward stage, or (forward, backward): try stage={pair}")
     found = {s: obstacle(s, needs, capability, stand_in and bool(name)) for s in stages}
-    if able := [stage for stage in stages if found[stage] is None]:
+    workers = {s: s.worker(needs).name for s in stages if found[s] is None}
+    if able := [stage for stage, worker in workers.items() if worker not in barred]:
         return able[0]
+    if workers:
+        raise KernelUnavailableError("; ".join(barred[worker] for worker in workers.values()))
     # A stage for other dtypes is not worth a word, unless there is no other.
     near = [s for s in stages if needs.dtype in s.accepts.dtypes] or stages
     said = {str(found[s]).removeprefix(s.name): str(found[s]) for s in near}  # one for each reason

@@ -29,6 +29,8 @@ def needs_of(
         "block_mask": "block_mask" in results,
     }
     dtype, dims = str(q.dtype).removeprefix("torch."), (int(q.shape[-1]), int(v.shape[-1]))
+    # With `num_splits=1` a row's bits must not depend on the batch, and these two do.
+    has_few_rows = q.shape[:-1].numel() <= _FEW_ROWS * batch * k.shape[-2]
     is_long = "page_table" in tables or k.shape[:-2].numel() >= _MANY_KEYS * batch
     return ladder.Needs(
         dtype,
@@ -36,7 +38,7 @@ def needs_of(
         frozenset(name for name in in_use if in_use[name]),
         e4m3_cache=k.dtype == torch.float8_e4m3fn,
         sloped=bool(options.softcap) or "slope" in results,
-        decodes=is_long and q.shape[:-1].numel() <= _FEW_ROWS * batch * k.shape[-2],
+        decodes=is_long and has_few_rows and options.num_splits != 1,
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from flash_ladder.runtime import loader, tensors
+from flash_ladder.runtime import bad_tables, loader, tensors, torch_internals
 from flash_ladder.runtime.options import NO_TABLES, Tables
 from flash_ladder.runtime.plan import Plan
 from flash_ladder.runtime.serving import Serving
@@ -20,8 +20,17 @@ _BLOCK = 16  # the backward's scratch pads each sequence to this many rows
 _E4M3_TILE = 128
 _TMEM = (128, 512)
 _IN_EVERY_CALL = 5  # the first of the tables. Only some kernels take the rest.
-_NO_ADDRESSES = (0,) * _IN_EVERY_CALL
-_TABLE_DTYPES = (torch.float32, *[torch.int32] * 5, *[torch.float32] * 3)
+_NO_ADDRESSES = (0,) * (1 + _IN_EVERY_CALL)
+
+
+def run(spec: Spec, device: int, *arguments: object) -> None:
+    """Launch a kernel on that device, and on torch's current stream there."""
+    with torch.cuda.device(device):
+        loader.kernel(spec)(*arguments)
+
+
+def _converted(table: Tensor) -> Tensor:
+    return table.float().contiguous() if table.is_floating_point() else tensors.indices(table)
 
 
 class Call:
@@ -36,12 +45,14 @@ class Call:
         self.v = (
             v.transpose(1, 3) if "v_by_key" in spec.traits else tensors.rows(v, spec.head_dim_v)
         )
+        if plan.needs_room:
+            self.q, self.k, self.v = map(tensors.with_room, (self.q, self.k, self.v))
         self.tables, addresses = tables, _NO_ADDRESSES
         if tables is not NO_TABLES:
-            given = zip(tables[:-1], _TABLE_DTYPES, strict=True)
-            converted: list[Any] = [t if t is None else t.to(d).contiguous() for t, d in given]
+            converted: list[Any] = [t if t is None else _converted(t) for t in tables[:-1]]
             self.tables = Tables(*converted)._replace(captured=tables.captured)
-            addresses = tuple(map(address, converted[:_IN_EVERY_CALL]))
+            addresses = bad_tables.log_address(), *map(address, converted[:_IN_EVERY_CALL])
+        self._checked: Tensor | None = None
         self.sm_count, self._scratch = _card(self.device, traced)
         if plan.tmem_slabs:
             self._scratch = q.new_empty((plan.tmem_slabs, *_TMEM), dtype=torch.float32)
@@ -49,9 +60,25 @@ class Call:
         self.numbers = (*plan.numbers, self.sm_count, self._scratch.data_ptr(), *addresses)
 
     def launch(self, spec: Spec, *arguments: object) -> None:
-        """On the tensors' own device, and on torch's current stream there."""
-        with torch.cuda.device(self.device):
-            loader.kernel(spec)(*arguments)
+        run(spec, self.device, *arguments)
+
+    def check_seqlens(self, result: Tensor, of_keys: bool, lse: Tensor | None = None) -> None:
+        """Fill the result's unused rows. From now on, kernels get the checked lengths."""
+        plan, tables = self.plan, self.tables
+        if not (plan.batch and result.numel()):
+            return
+        if self._checked is None:
+            self._checked = result.new_empty((4, plan.batch + 1), dtype=torch.int32)
+        given = tables.cu_seqlens_q, tables.cu_seqlens_k, tables.seqused_q, tables.seqused_k
+        checked = [self._checked.data_ptr() + 4 * (plan.batch + 1) * i for i in range(4)]
+        checked[:2] = (0 if given[i] is None else checked[i] for i in range(2))
+        pages = 1 if tables.page_table is None else tables.page_table.shape[1]
+        extents = self.q.shape[1], self.k.shape[1] * pages
+        # In the order of `common.entry.Seqlens`.
+        sides = [(extents[i], *map(address, given[i::2]), *checked[i::2]) for i in range(2)]
+        self.numbers = (*self.numbers[:-4], *checked)
+        bits = result.view(torch.int16)
+        self.launch(plan.check_seqlens, bits, int(of_keys), address(lse), *sides, self.numbers)
 
     def last_argument(self, spec: Spec) -> tuple[Any, ...]:
         """A stage's numbers, and beside them its `Spec.extras` if it has any."""
@@ -64,8 +91,9 @@ class Call:
         if tables.captured:
             read, each = len(spec.program.tables), (self.plan.batch, self.q.shape[2])
             extras += map(tensors.table, tables.captured[:read])
-            lists = (tensors.table(t, torch.int32) for t in tables.captured[read:])
+            lists = [tensors.table(t, torch.int32) for t in tables.captured[read:-1]]
             extras += (t.expand(*each, *t.shape[2:]) for t in lists)
+            extras += tables.captured[-1:] if lists else ()  # the block mask's lengths
         return (self.numbers, tuple(extras)) if extras else self.numbers
 
     def _room_for_V(self, spec: Spec) -> Tensor:
@@ -100,13 +128,21 @@ def forward(call: Call, into: Tensor | None = None) -> tuple[Tensor, Tensor]:
         if plan.serving:
             _serve(call, plan.serving, *results)
         else:
+            if _needs_check(tables):
+                call.check_seqlens(out, of_keys=False, lse=lse)
             qkv = (t.view(torch.uint8) if t.itemsize == 1 else t for t in (q, call.k, call.v))
             call.launch(plan.forward, *qkv, *results, call.last_argument(plan.forward))
     else:
         out.zero_()
         lse[:] = -math.inf if tables.sink is None or not plan.batch else tables.sink[:, None]
-    _clear_unused(call, out, tables.cu_seqlens_q, tables.seqused_q, lse)
+        if plan.ragged:
+            call.check_seqlens(out, of_keys=False, lse=lse)
     return tensors.delivered(out, into, plan.result_shapes[0]), lse
+
+
+def _needs_check(tables: Tables) -> bool:
+    """A forward checks `seqused_k` itself, so decoding takes no further launch."""
+    return not (tables.cu_seqlens_q is tables.cu_seqlens_k is tables.seqused_q is None)
 
 
 def _serve(call: Call, serving: Serving, out: Tensor, lse: Tensor) -> None:
@@ -118,6 +154,9 @@ def _serve(call: Call, serving: Serving, out: Tensor, lse: Tensor) -> None:
         lse.new_empty((entries, rows, heads, dim)),
         lse.new_empty((entries, heads, rows)),
     )
+    if _needs_check(tables):  # what is written to the parts is merged into the result
+        filled, filled_lse = (partial_out, partial_lse) if parts.total > 1 else (out, lse)
+        call.check_seqlens(filled, of_keys=False, lse=filled_lse)
 
     descales = [t if t is None else call.descale(t) for t in (tables.k_descale, tables.v_descale)]
     addresses = map(address, (tables.page_table, *descales))
@@ -139,28 +178,33 @@ def backward(
     plan, q, k, v, tables = call.plan, call.q, call.k, call.v, call.tables
     assert plan.backward is not None
     dout = tensors.rows(dout, plan.backward.head_dim_v)
+    dout = tensors.with_room(dout) if plan.needs_room else dout
+    has_work = plan.has_queries and plan.has_keys
+
+    def to_write(index: int) -> Tensor:
+        like = (q, k, v)[index]
+        gradient = tensors.to_write(into[index], like, like.shape[-1], like.dtype)
+        if not has_work:
+            gradient.zero_()
+        if plan.ragged:
+            call.check_seqlens(gradient, of_keys=index > 0)
+        return gradient
+
+    dk, dv = to_write(1), to_write(2)
+    dq = None if plan.accumulates and has_work else to_write(0)
     dsink = None if tables.sink is None else torch.zeros_like(tables.sink)
     if plan.has_queries:
         statistics, accumulator = preprocess(call, out, lse, dout, dlse)
         if tables.sink is not None:
             dsink = _sink_gradient(tables.sink, statistics)
-
-    def to_write(index: int) -> Tensor:
-        like = (q, k, v)[index]
-        return tensors.to_write(into[index], like, like.shape[-1], like.dtype)
-
-    if plan.has_queries and plan.has_keys:
-        dq, dk, dv = to_write(0) if accumulator is None else accumulator, to_write(1), to_write(2)
+    if has_work:
+        gradients = accumulator if dq is None else dq, dk, dv
         last = call.last_argument(plan.backward)
-        call.launch(plan.backward, q, k, v, dout, statistics, dq, dk, dv, last)
-        if accumulator is not None:
-            del statistics  # before dQ is allocated, which is the peak
-            dq = convert_dq(call, accumulator, to_write(0))
-        _clear_unused(call, dq, tables.cu_seqlens_q, tables.seqused_q)
-        for gradient in (dk, dv):
-            _clear_unused(call, gradient, tables.cu_seqlens_k, tables.seqused_k)
-    else:
-        dq, dk, dv = (to_write(index).zero_() for index in range(3))
+        call.launch(plan.backward, q, k, v, dout, statistics, *gradients, last)
+    if dq is None:
+        assert accumulator is not None
+        del statistics  # before dQ is allocated, which is the peak
+        dq = convert_dq(call, accumulator, to_write(0))
     dq, dk, dv = map(tensors.delivered, (dq, dk, dv), into, call.shapes)
     return dq, dk, dv, dsink
 
@@ -170,6 +214,8 @@ def preprocess(call: Call, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor 
     packed = call.tables.cu_seqlens_q is not None
     blocks = rows // _BLOCK + plan.batch if packed else -(-rows // _BLOCK)
     statistics = lse.new_empty((entries, heads, 2, blocks * _BLOCK))
+    if plan.needs_room:
+        statistics = tensors.with_room(statistics)
     if plan.ragged and call.tables.sink is not None:
         statistics.zero_()  # the sink's gradient sums over the gaps between sequences too
     accumulator = (
@@ -196,18 +242,6 @@ def _sink_gradient(sink: Tensor, statistics: Tensor) -> Tensor:
     return -(P * sum_odo).sum((0, 2))
 
 
-def _clear_unused(
-    call: Call,
-    result: Tensor,
-    offsets: Tensor | None,
-    used: Tensor | None,
-    lse: Tensor | None = None,
-) -> None:
-    if (offsets is not None or used is not None) and call.plan.batch and result.numel():
-        numbers = address(lse), call.plan.batch, address(offsets), address(used)
-        call.launch(call.plan.clear_unused, result, *numbers)
-
-
 def _card(device: int, traced: bool) -> tuple[int, Tensor]:
     """The card's number of SMs, and a counter at zero for the persistent kernels.
 
@@ -215,9 +249,9 @@ def _card(device: int, traced: bool) -> tuple[int, Tensor]:
     one. A graph may be replayed on any stream, and owns what is allocated while it is traced or
     captured, so there each call gets its own.
     """
-    if traced or torch._C._cuda_isCurrentStreamCapturing():
+    if traced or torch_internals.is_capturing():
         return _fresh(device, stream=None)
-    return _kept(device, torch._C._cuda_getCurrentRawStream(device))
+    return _kept(device, torch_internals.current_stream(device))
 
 
 def _fresh(device: int, stream: int | None) -> tuple[int, Tensor]:

@@ -6,17 +6,19 @@ registers. An ordinary eager call goes round the dispatcher, which would double 
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from flash_ladder.runtime import launch, plan, shapes, shortcuts
+from flash_ladder.errors import UnsupportedError
+from flash_ladder.runtime import launch, plan, shapes, shortcuts, torch_internals, transforms
+from flash_ladder.runtime.bad_tables import raise_bad_tables
 from flash_ladder.runtime.options import NO_TABLES, Options, Tables, parse
 from flash_oracle.precision import Precision
 
 # After the tensors that each takes, both operators take `*Tables` and then `*Options`.
-_REST = (
+REST = (
     "Tensor? sink, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, "
     "Tensor? seqused_q, Tensor? seqused_k, "
     "Tensor? page_table, Tensor? k_descale, Tensor? v_descale, "
@@ -33,15 +35,20 @@ def is_watched(q: Any, k: Any, v: Any) -> bool:
     return (
         torch.compiler.is_dynamo_compiling()
         or not (type(q) is type(k) is type(v) is Tensor)
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        or torch_internals.is_intercepted()
     )
+
+
+def watched(*arguments: Any) -> tuple[Tensor, Tensor]:
+    """The forward operator, in the form that `torch.func` can differentiate if that is watching."""
+    is_transformed = torch_internals.in_functorch_transform()
+    return _Transformed.apply(*arguments) if is_transformed else forward_op(*arguments)
 
 
 def eager(
     q: Tensor, k: Tensor, v: Tensor, stage: Any, given: dict[str, Any]
 ) -> tuple[Tensor, Tensor]:
+    raise_bad_tables()
     sink = given.get("sink")
     wanted = (
         q.requires_grad
@@ -81,14 +88,14 @@ def _backward(
     *rest: Any,
     traced: bool = True,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    tables, options = _unflatten(rest)
+    tables, options = unflatten(rest)
     call = launch.Call(plan.get(q, k, v, tables, options, True), q, k, v, tables, traced)
     dq, dk, dv, dsink = launch.backward(call, out, lse, dout, dlse)
     dsink = q.new_empty(0) if dsink is None else dsink.to(tables.sink)
     return dq, dk, dv, dsink
 
 
-def _unflatten(rest: tuple[Any, ...]) -> tuple[Tables, Options]:
+def unflatten(rest: tuple[Any, ...]) -> tuple[Tables, Options]:
     used = rest[_TABLES - 1] or any(table is not None for table in rest[: _TABLES - 1])
     return Tables(*rest[:_TABLES]) if used else NO_TABLES, Options(*rest[_TABLES:])
 
@@ -96,10 +103,11 @@ def _unflatten(rest: tuple[Any, ...]) -> tuple[Tables, Options]:
 @torch.library.custom_op(
     "flash_ladder::forward",
     mutates_args=(),
-    schema=f"(Tensor q, Tensor k, Tensor v, {_REST}) -> (Tensor, Tensor)",
+    schema=f"(Tensor q, Tensor k, Tensor v, {REST}) -> (Tensor, Tensor)",
 )
 def forward_op(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    tables, options = _unflatten(rest)
+    raise_bad_tables()
+    tables, options = unflatten(rest)
     planned = plan.get(q, k, v, tables, options, backward=False)
     return launch.forward(launch.Call(planned, q, k, v, tables, traced=True))
 
@@ -109,15 +117,18 @@ backward_op = torch.library.custom_op(
     _backward,
     mutates_args=(),
     schema="(Tensor dout, Tensor? dlse, Tensor out, Tensor lse, Tensor q, Tensor k, Tensor v, "
-    f"{_REST}) -> (Tensor, Tensor, Tensor, Tensor)",
+    f"{REST}) -> (Tensor, Tensor, Tensor, Tensor)",
 )
 
 
-@forward_op.register_fake
-def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    out_shape, lse_shape = plan.result_shapes(q, k, v, _unflatten(rest)[0])
+def fake_forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    """Sizes may depend on data here, so comparing them is left to the real call."""
+    out_shape, lse_shape = plan.unchecked_result_shapes(q, v)
     out = q.new_empty(out_shape, dtype=Precision.of(q).result)
     return out, q.new_empty(lse_shape, dtype=torch.float32)
+
+
+forward_op.register_fake(fake_forward)
 
 
 @backward_op.register_fake
@@ -144,7 +155,11 @@ def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tens
     dout = torch.zeros_like(out) if dout is None else dout
     # With grad enabled here, someone wants a second derivative. The operator refuses that.
     as_operator = is_watched(dout, q, k) or torch.is_grad_enabled()
-    run = backward_op if as_operator else functools.partial(_backward, traced=False)
+    run: Callable[..., Any] = (
+        backward_op if as_operator else functools.partial(_backward, traced=False)
+    )
+    if as_operator and torch_internals.in_functorch_transform():
+        run = _TransformedBackward.apply
     dq, dk, dv, dsink = run(dout, dlse, *saved, *ctx.options)
     return dq, dk, dv, None if sink is None else dsink
 
@@ -156,6 +171,36 @@ def _op_gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[A
 
 
 forward_op.register_autograd(_op_gradients, setup_context=_save)
+forward_op.register_vmap(transforms.vmap_rule(forward_op, batched=3))
+backward_op.register_vmap(transforms.vmap_rule(backward_op, batched=7))
+
+
+class _Transformed(torch.autograd.Function):
+    """`torch.func` cannot use the gradient that is registered with an operator."""
+
+    generate_vmap_rule = True
+    setup_context = staticmethod(_save)
+
+    @staticmethod
+    def forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+        return forward_op(*arguments)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return *_gradients(ctx, *grads), *[None] * (_TABLES - 1 + len(Options._fields))
+
+
+class _TransformedBackward(torch.autograd.Function):
+    generate_vmap_rule = True
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+
+    @staticmethod
+    def forward(*arguments: Any) -> tuple[Tensor, ...]:
+        return backward_op(*arguments)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> NoReturn:
+        raise UnsupportedError("flash_ladder's kernels have no second derivative")
 
 
 class _Eager(torch.autograd.Function):
@@ -180,5 +225,4 @@ class _Eager(torch.autograd.Function):
         return *_gradients(ctx, *grads), None
 
 
-# `Function.apply` is a Python wrapper round this, for the transforms that `is_watched` rules out.
-_apply_eager = super(torch.autograd.Function, _Eager).apply
+_apply_eager = torch_internals.bare_apply(_Eager)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from flash_ladder.ladder import MODS, either
-from flash_ladder.runtime import tracing
+from flash_ladder.runtime import torch_internals, tracing
 
 UNBOUNDED = 2**29
 """A side of the window that is further than any two rows are apart."""
@@ -116,7 +116,9 @@ def _mods(given: Mapping[str, Any], device: torch.device | None) -> tuple[str, l
     if traced is not None:
         raise ValueError(f"give {either(MODS)} to flash_ladder.mods.trace, not beside its result")
     if torch.compiler.is_dynamo_compiling():
-        torch._dynamo.graph_break("pass mods=flash_ladder.mods.trace(...), made outside the graph")
+        torch_internals.graph_break(
+            "pass mods=flash_ladder.mods.trace(...), made outside the graph"
+        )
     assert device is not None
     return tracing.trace(device, *functions)
 

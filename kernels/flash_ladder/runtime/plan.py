@@ -1,7 +1,9 @@
 """Check a call and decide how to run it, from shapes, dtypes and options alone."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor
 from flash_ladder import cards, ladder
 from flash_ladder.cards import Capability
 from flash_ladder.errors import UnsupportedError
-from flash_ladder.runtime import dispatch, features, program, shapes, sources, untried
+from flash_ladder.runtime import dispatch, features, program, shapes, sources, verdicts
 from flash_ladder.runtime.options import NO_TABLES, TABLES, Options, Tables
 from flash_ladder.runtime.serving import Serving
 from flash_ladder.runtime.shapes import Meta
@@ -40,6 +42,8 @@ class Plan:
     """Only for a forward stage that serves."""
     tmem_slabs: int
     """How many CTAs may want a stand-in for TMEM."""
+    needs_room: bool
+    """Whether its tensors get tensor maps on Blackwell. See `tensors.with_room`."""
 
     @property
     def accumulates(self) -> bool:
@@ -56,8 +60,8 @@ class Plan:
         return replace(spec, head_dim_v=spec.head_dim)
 
     @functools.cached_property
-    def clear_unused(self) -> Spec:
-        return replace(self._helper(sources.CLEAR_UNUSED), head_dim=0, head_dim_v=0)  # takes any
+    def check_seqlens(self) -> Spec:
+        return replace(self._helper(sources.CHECK_SEQLENS), head_dim=0, head_dim_v=0)  # takes any
 
     def _helper(self, kernel: str, **traits: bool) -> Spec:
         dtype = "bfloat16" if self.forward.dtype == E4M3 else self.forward.dtype  # of the results
@@ -66,15 +70,15 @@ class Plan:
     @property
     def specs(self) -> list[Spec]:
         """Every kernel that it launches. The last is the backward's, if there is one."""
-        specs = [self.clear_unused] * self.ragged + [self.forward]
+        specs = [self.check_seqlens] * self.ragged + [self.forward]
         if self.backward:
             specs += [self.preprocess, *[self.convert_dq] * self.accumulates, self.backward]
         return specs
 
 
 def get(q: Tensor, k: Tensor, v: Tensor, tables: Tables, options: Options, backward: bool) -> Plan:
-    """`make`, remembered, for real tensors on their own card."""
-    return _remembered(_describe(q, k, v, tables), _is_by_key(v), options, backward, None)
+    """Plan a call that will run. It gets only kernels that work on q's card (`verdicts`)."""
+    return _to_run(_describe(q, k, v, tables), _is_by_key(v), options, backward)
 
 
 def make(
@@ -91,13 +95,16 @@ def make(
 
 
 def result_shapes(q: Tensor, k: Tensor, v: Tensor, tables: Tables) -> tuple[Shape, Shape]:
-    """Those of out and LSE. This needs no card, and leaves symbolic sizes as they are."""
-    metas = _metas(_describe(q, k, v, tables))
-    shapes.check(*metas[:4])
-    return _result_shapes(metas[0], metas[2])
+    """Those of out and LSE, once the tensors are seen to belong together. This needs no card."""
+    shapes.check(*_metas(_describe(q, k, v, tables))[:4])
+    return unchecked_result_shapes(q, v)
 
 
-def _result_shapes(q: Meta, v: Meta) -> tuple[Shape, Shape]:
+def unchecked_result_shapes(q: Meta | Tensor, v: Meta | Tensor) -> tuple[Shape, Shape]:
+    if min(len(q.shape), len(v.shape)) < 3:
+        raise ValueError(
+            "q and v must be (batch, seqlen, heads, dim), or packed (tokens, heads, dim)"
+        )
     return (*q.shape[:-1], v.shape[-1]), (*q.shape[:-3], q.shape[-2], q.shape[-3])
 
 
@@ -133,12 +140,14 @@ def _make(
     options: Options,
     backward: bool,
     capability: Capability | None,
+    barred: Mapping[str, str] = MappingProxyType({}),
 ) -> Plan:
+    """`barred` gives the stages that must not be picked, each with the reason."""
     q, k, v, tables, captured = _metas(described)
     batch = shapes.check(q, k, v, tables)
-    will_run, capability = capability is None, capability or capability_of(q.device)
+    capability = capability or capability_of(q.device)
     needs = features.needs_of(q, k, v, tables, options, batch)
-    forward, worker = _stages(needs, capability, options, backward)
+    forward, worker = _stages(needs, capability, options, backward, barred)
     has_cache = forward.serves or "page_table" in tables
     cache = Serving.of(q, k, tables, batch, options.num_splits) if has_cache else None
     has_queries = batch * q.shape.numel() > 0
@@ -163,16 +172,16 @@ def _make(
         return Spec(stage.name, arch, needs.dtype, next(dims), next(dims), names, options.mods)
 
     window = options.left, options.right, int(options.bottom_right)
-    stages = filter(None, (forward, worker))
+    stages = list(filter(None, (forward, worker)))
     tmem_stands_in = any(s.family == "sm100" and s.stands_in_on(capability) for s in stages)
     in_bands = ragged or "page_table" in tables or features.packs_heads(forward, q, k)
-    planned = Plan(
+    return Plan(
         needs=needs,
         forward=spec(forward, features.forward_traits(forward, needs, scale, in_bands, v_by_key)),
         backward=(
             spec(worker, {"ragged": ragged, "accumulate": not worker.is_split}) if worker else None
         ),
-        result_shapes=_result_shapes(q, v),
+        result_shapes=unchecked_result_shapes(q, v),
         batch=batch,
         numbers=(scale, options.softcap, *window, batch),
         has_queries=has_queries,
@@ -180,25 +189,42 @@ def _make(
         ragged=ragged,
         serving=cache if forward.serves else None,
         tmem_slabs=_tmem_slabs(q, k, batch) if tmem_stands_in else 0,
+        needs_room=any(
+            s.family != "sm80" and (capability >= (10, 0) or s.stands_in_on(capability))
+            for s in stages
+        ),
     )
-    if will_run and not options.forward:
-        for stage in filter(None, (forward, None if options.backward else worker)):
-            if not stage.hardware.has_run:
-                untried.warn_once(stage, arch)
-    return planned
 
 
-_remembered = functools.lru_cache(maxsize=1024)(_make)
+@functools.lru_cache(maxsize=1024)
+def _to_run(described: tuple[Any, ...], v_by_key: bool, options: Options, backward: bool) -> Plan:
+    """A stage that the caller names is taken on trust. So is one that launches nothing."""
+    barred: dict[str, str] = {}
+    while True:
+        planned = _make(described, v_by_key, options, backward, None, barred)
+        if options.forward or not (planned.has_queries and planned.has_keys):
+            return planned
+        picked = filter(None, (planned.forward, None if options.backward else planned.backward))
+        device = Meta(*described[0]).device
+        failed = {s.kernel: why for s in picked if (why := verdicts.objection(s, device))}
+        if not failed:
+            return planned
+        barred |= failed
 
 
 def _stages(
-    needs: ladder.Needs, capability: Capability | None, options: Options, backward: bool
+    needs: ladder.Needs,
+    capability: Capability | None,
+    options: Options,
+    backward: bool,
+    barred: Mapping[str, str],
 ) -> tuple[ladder.Stage, ladder.Stage | None]:
     """Those whose kernels run. A backward that is named is checked even if it is not wanted."""
 
     def choose(name: str | None, backward: bool) -> ladder.Stage:
         wanted = needs.for_direction(backward)
-        return dispatch.choose(wanted, capability, name, backward, options.stand_in).worker(wanted)
+        chosen = dispatch.choose(wanted, capability, name, backward, options.stand_in, barred)
+        return chosen.worker(wanted)
 
     forward = choose(options.forward, backward=False)
     if not (backward or options.backward):

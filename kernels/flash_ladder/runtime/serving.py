@@ -63,6 +63,8 @@ class Serving:
 
     def parts(self, arch: str, sm_count: int) -> Parts:
         """As many splits as fill the card once, if the cache were full."""
+        if self.num_splits == 1:  # teams would split the keys too, in a way that follows the batch
+            return Parts(1, 1, teams=1)
         teams = (
             1 if self.keys < _LEAST_KEYS else 4 if self.rows <= 16 else 2 if self.rows <= 32 else 1
         )

@@ -81,16 +81,15 @@ def check_captured(
         raise ValueError("a mod reads an empty tensor, or block_mask has no blocks")
     if program.blocks is None:
         return
-    lists, heads = captured[len(program.tables) :], q.shape[-2]
-    for side, size, counts in zip("qk", program.blocks, lists[::4], strict=True):
-        found, needed = (*counts.shape[:-1], counts.shape[-1] * size), (batch, heads)
-        broadcasts = len(found) == 3 and all(
-            a in (1, b) for a, b in zip(found, needed, strict=False)
-        )
-        if not broadcasts or found[-1] < lengths.get(side, 0):
+    (counts, *_), made_for = captured[len(program.tables) :], captured[-1].shape[:2]
+    found, needed = tuple(counts.shape[:-1]), (batch, q.shape[-2])
+    if len(found) != 2 or any(a not in (1, b) for a, b in zip(found, needed, strict=True)):
+        raise ValueError(f"block_mask has (batch, heads) = {found}, but the call has {needed}")
+    by_side = zip(("q", "k"), program.blocks, captured[len(program.tables) :: 4], strict=False)
+    for (side, size, counts), most in zip(by_side, made_for, strict=True):
+        if (most := min(most, counts.shape[-1] * size)) < lengths.get(side, 0):
             raise ValueError(
-                f"block_mask covers (batch, heads, rows of {side}) = {found}, "
-                f"but the call has {(*needed, lengths.get(side, 'any'))}"
+                f"block_mask was made for {most} rows of {side}, but the call has {lengths[side]}"
             )
 
 

@@ -5,14 +5,15 @@ is remembered by everything that they looked at, and the next one like it only a
 launches. Whatever has no shortcut goes the long way, and gives the same result.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from flash_ladder.runtime import loader
+from flash_ladder.runtime import loader, tensors
+from flash_ladder.runtime import torch_internals as internals
 from flash_ladder.runtime.launch import Call
 from flash_ladder.runtime.options import NO_TABLES, PLAIN, Options
 
@@ -20,16 +21,6 @@ _MOST = 1024
 
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 """Shape, strides and dtype."""
-
-
-def _empty_strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
-
-
-# The allocator that torch.compile's own code calls. It takes a third of `torch.empty`'s time.
-_allocate: Callable[..., Tensor] = getattr(
-    torch._C._dynamo.guards, "_empty_strided_cuda", _empty_strided
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +32,7 @@ class Shortcut:
     numbers: tuple[float | int, ...]
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        out, lse = _allocate(*self.out), _allocate(*self.lse)
+        out, lse = internals.empty_strided_cuda(*self.out), internals.empty_strided_cuda(*self.lse)
         self.kernel(q, k, v, out, lse, self.numbers)
         return out, lse
 
@@ -53,19 +44,17 @@ def find(
     q: Tensor, k: Tensor, v: Tensor, stage: Any, given: dict[str, Any], backward: bool
 ) -> tuple[Hashable, Shortcut | None]:
     """The call's key, or None if it cannot have a shortcut; and its shortcut, if it has one."""
-    if not (q.is_cuda and given.keys() <= PLAIN) or torch._C._get_deterministic_algorithms():
+    if not (q.is_cuda and given.keys() <= PLAIN) or internals.wants_determinism():
         return None, None
-    device = torch._C._cuda_getDevice()
+    device = internals.current_device()
     try:
-        if (
-            q.data_ptr() | k.data_ptr() | v.data_ptr()
-        ) & 15 or torch._C._cuda_isCurrentStreamCapturing():
+        if (q.data_ptr() | k.data_ptr() | v.data_ptr()) & 15 or internals.is_capturing():
             return None, None
         key = (
             (q.shape, q.stride(), q.dtype, q.get_device()),
             (k.shape, k.stride(), k.dtype, k.get_device()),
             (v.shape, v.stride(), v.dtype, v.get_device()),
-            (device, torch._C._cuda_getCurrentRawStream(device), stage, backward, *given.items()),
+            (device, internals.current_stream(device), stage, backward, *given.items()),
         )
         return key, _known.get(key)
     except (TypeError, RuntimeError):  # a list among the options, or a sparse tensor
@@ -85,6 +74,8 @@ def remember(
     plain = call.tables is NO_TABLES and plan.has_queries and plan.has_keys and not plan.serving
     if key is None or not (uncopied and plain) or call.device != torch.cuda.current_device():
         return
+    if plan.needs_room and min(map(tensors.span, given)) < tensors.ROOM:
+        return  # the next call's tensors may have less room after them than these had
     if len(_known) >= _MOST:
         _known.clear()
     out, lse = ((tuple(t.shape), t.stride(), t.dtype) for t in results)

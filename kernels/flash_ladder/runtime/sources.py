@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 from flash_ladder import ladder
 
-PREPROCESS, CONVERT_DQ, CLEAR_UNUSED = "bwd_preprocess", "bwd_convert_dq", "clear_unused_rows"
+PREPROCESS, CONVERT_DQ = "bwd_preprocess", "bwd_convert_dq"
+CHECK_SEQLENS, APPEND_KV = "clear_unused_rows", "append_to_cache"
 
 _ENTRY = "flash_ladder.common.entry"
-_HELPERS = {PREPROCESS: "preprocess", CONVERT_DQ: "convert_dq", CLEAR_UNUSED: "clear_unused"}
+_HELPERS = {PREPROCESS: "preprocess", CONVERT_DQ: "convert_dq"}
+_HELPERS |= {CHECK_SEQLENS: "check_seqlens", APPEND_KV: "append_kv"}
 
 
 class Source(NamedTuple):

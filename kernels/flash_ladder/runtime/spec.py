@@ -55,8 +55,8 @@ class Spec:
         """The tensors that only some kernels take, in the order in which they are passed."""
         e4m3 = [*[Table("float32", 2)] * 3, Table("uint8", 3)] * (self.dtype == E4M3)
         page_table = [Table("int32", 2)] * ("paged" in self.traits)
-        lists = [Table("int32", 3), Table("int32", 4)] * 4 * bool(self.program.blocks)
-        return e4m3 + page_table + self.program.tables + lists
+        block_mask = [*[Table("int32", 3), Table("int32", 4)] * 4, Table("int32", 3)]
+        return e4m3 + page_table + self.program.tables + block_mask * bool(self.program.blocks)
 
 
 def ordered(names: Collection[str]) -> tuple[str, ...]:

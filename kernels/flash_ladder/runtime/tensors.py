@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+ROOM = 256 * 1024
+
 
 def rows(tensor: Tensor, width: int | None = None) -> Tensor:
     """With a batch mode, and with rows that are contiguous, `width` long, and on 16 bytes."""
@@ -26,6 +28,32 @@ def table(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     if tensor.stride(-1) != 1 or dtype not in (None, tensor.dtype):
         tensor = tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
     return tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor
+
+
+def indices(table: Tensor) -> Tensor:
+    """Contiguous int32. An int64 that does not fit stays out of range, and does not wrap round."""
+    if table.dtype == torch.int64:
+        table = table.clamp(-(2**31), 2**31 - 1).int()
+    return table.contiguous()
+
+
+def span(tensor: Tensor) -> int:
+    """The bytes from the start of its first element to the end of its last."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize if tensor.numel() else 0
+
+
+def with_room(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy, with `ROOM` bytes of its own allocation from its first element on.
+
+    Blackwell's drivers are reported to fault on a tensor map that is not dense, if under 128 KiB
+    is mapped after its base. Only a small tensor can lack that, so the copy is cheap.
+    """
+    if tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize >= ROOM:
+        return tensor
+    roomy, count = tensor.new_empty(ROOM // tensor.itemsize), span(tensor) // tensor.itemsize
+    roomy[:count] = tensor.as_strided((count,), (1,))
+    return roomy.as_strided(tensor.shape, tensor.stride())
 
 
 def address(tensor: Tensor | None) -> int:

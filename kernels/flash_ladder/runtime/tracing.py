@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from flash_ladder.errors import UnsupportedError
-from flash_ladder.runtime import operations
+from flash_ladder.runtime import operations, torch_internals
 from flash_ladder.runtime.program import INPUTS
 from flash_ladder.runtime.symbols import Symbol, Tape, dtype_name, is_one
 
@@ -17,10 +17,10 @@ LEAST_BLOCK = 128  # every tile must lie within one block
 class TracedMods(NamedTuple):
     program: str
     tensors: list[Tensor]
-    """The program's tables, and then a block mask's lists."""
+    """The program's tables, and then a block mask's lists and lengths."""
 
 
-@torch._disable_dynamo
+@torch_internals.disable_dynamo
 def trace(
     device: torch.device | str,
     score_mod: Callable[..., Any] | None = None,
@@ -81,7 +81,7 @@ def _block_size(block_mask: Any) -> tuple[int, int]:
 
 
 def _lists(mask: Any) -> list[Tensor]:
-    """Counts and indices, of partial blocks and of full ones: for each row, then each column."""
+    """Counts and indices of partial and full blocks, by row and by column. Then its lengths."""
     if mask.q_indices is None:
         by_row = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
         mask = type(mask).from_kv_blocks(*by_row, mask.BLOCK_SIZE, mask.mask_mod, mask.seq_lengths)
@@ -93,4 +93,5 @@ def _lists(mask: Any) -> list[Tensor]:
         if full_counts is None:
             full_counts, full_indices = torch.zeros_like(counts), indices
         lists += [counts, indices, full_counts, full_indices]
-    return lists
+    # The lengths that it was made for travel as a tensor's shape, so they are not compiled in.
+    return [*lists, lists[0].new_zeros((), dtype=torch.int32).expand(*mask.seq_lengths, 1)]

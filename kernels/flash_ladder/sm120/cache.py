@@ -7,15 +7,16 @@ no pages is read in the same way. Either kind stops at the sequence's end (`sm90
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Int32, cute
+from cutlass import Boolean, Int32, cute
 
 from flash_ladder.common.config import Config
+from flash_ladder.common.error_log import is_below
 from flash_ladder.common.fragments import WARP_ROWS
 from flash_ladder.common.sequences import Corner, Span
 from flash_ladder.common.shared_memory import rows_of
 from flash_ladder.sm90.channel import Channel
 from flash_ladder.sm90.gather import Gather
-from flash_ladder.sm90.pages import FRAME
+from flash_ladder.sm90.pages import FRAME, end_of_band
 from flash_ladder.sm120.problem import Serving
 from flash_ladder.sm120.work import CONSUMERS, Work
 
@@ -44,28 +45,37 @@ class Maps:
 
 
 @dataclass(frozen=True)
-class CachedTile:
-    problem: Serving
-    work: Work
-    first: Int32
+class Located:
+    """A tile of keys, of which each lane has found one block. K and V lie in the same places."""
 
-    @cute.jit
-    def corner_of(self, band: Int32) -> Corner:
-        problem, k, key = self.problem, self.work.k, self.first + BLOCK * band
-        entry, start = k.batch, k.start
-        if problem.page_table.address != 0:
-            nth = key >> problem.page_shift
-            entry, start = Int32(0), -(nth << problem.page_shift)
-            if key < k.length:  # else all of the block is clipped, and the entry may be anything
-                entry = problem.page_table.read(Int32, self.work.sequence, nth)
-        return FRAME.corner(Span(entry, start, k.length, Int32(0)), key, self.work.head_kv)
+    corner: Corner
+    is_missing: Boolean
+
+    def locate(self, band: Int32) -> tuple[Corner, Boolean]:
+        return self.corner, self.is_missing
+
+
+@cute.jit
+def locate(problem: Serving, work: Work, key: Int32) -> Located:
+    """The block that starts at `key`."""
+    entry, start = work.k.batch, work.k.start
+    end = end_of_band(key, work.mask.low, work.k.length)
+    if problem.page_table.address != 0:
+        nth = key >> problem.page_shift
+        entry, start = Int32(0), -(nth << problem.page_shift)
+        if key < end:
+            entry = problem.page_table.read(Int32, work.sequence, nth)
+    is_missing = ~is_below(entry, problem.forward.K.shape[3])
+    problem.forward.shape.log.report_if(is_missing, "page_table", work.sequence, entry)
+    return Located(FRAME.corner(Span(entry, start, end, Int32(0)), key, work.head_kv), is_missing)
 
 
 @cute.jit
 def produce(problem: Serving, work: Work, channel: Channel) -> None:
-    """The producer warp's whole life."""
+    """The producer warp's whole life. It reads the page table before it waits for a slot."""
+    mine = cutlass.min(BLOCK * cute.arch.lane_idx(), work.keys.size - BLOCK)
     for step in cutlass.range(work.keys.count, unroll=1):
-        tile = CachedTile(problem, work, work.keys.start(step))
+        tile = locate(problem, work, work.keys.start(step) + mine)
         channel.load(step, tile, tile)
 
 
@@ -75,8 +85,3 @@ def wait(channel: Channel, step: Int32) -> list[list[cute.Tensor]]:
         [rows_of(tile, BLOCK, b) for b in range(cute.size(tile, mode=[0]) // BLOCK)]
         for tile in channel.wait_all(step)
     ]
-
-
-def release(channel: Channel, step: Int32) -> None:
-    cute.arch.sync_warp()  # one lane arrives for all, and so must come after their reads
-    channel.release(step)

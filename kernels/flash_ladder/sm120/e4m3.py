@@ -5,25 +5,15 @@ whatever the caller's dtype.
 """
 
 import functools
-from dataclasses import dataclass
 
 import cutlass
 from cutlass import Float8E4M3FN, Float16, Float32, Int32, cute
 
 from flash_ladder.common import bytewise, fragments, moves
 from flash_ladder.common.fragments import columns_from
-from flash_ladder.common.softmax import Softmax
 
 _BIAS = 127  # of an exponent, in bf16 as in fp32
-_TOP = 14  # Q and P are brought up to this power of two. fp16 ends just below 2 ** 16.
-
-
-@dataclass(frozen=True)
-class LiftedSoftmax(Softmax):
-    """Keeps P near the top of fp16, whose range ends at 2 ** -24 where bf16's goes on."""
-
-    def next_max(self, r: int, old_max: Float32, tile_max: Float32) -> Float32:
-        return super().next_max(r, old_max, tile_max - (_TOP - self.cfg.slack))
+_TOP = 14  # Q is brought up to this power of two. fp16 ends just below 2 ** 16.
 
 
 def ones() -> cute.Tensor:

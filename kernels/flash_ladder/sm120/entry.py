@@ -54,7 +54,7 @@ def serving(launch: Launch, cfg: Config) -> Entry:
         placeholders.rows(cfg.dtype, dim) for dim in (qk, qk // per_element, vo // per_element, vo)
     ]
     partials = placeholders.tensor(Float32, [None, None, None, vo]), placeholders.lse()
-    cache = Cache(*(kind(0) for kind in Cache.__annotations__.values()))
+    cache = entry.zeros(Cache)
     return run, [*rows, placeholders.lse(), *partials, cache, *entry.call_and_stream(cfg)]
 
 

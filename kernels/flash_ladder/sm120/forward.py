@@ -13,7 +13,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, cute
 
 from flash_ladder import cards
-from flash_ladder.common import fragments, moves
+from flash_ladder.common import fragments, moves, poison
 from flash_ladder.common.config import Config
 from flash_ladder.common.softmax import Softmax
 from flash_ladder.sm120 import combine
@@ -66,6 +66,7 @@ def store(
     problem: Serving, work: Work, softmax: Softmax, O: cute.Tensor, run: cutlass.Constexpr[int]
 ) -> None:
     """Finish the softmax, and write a warp's rows: the result, or its part of one."""
+    poison.check_key_length(problem.forward.shape, work.sequence, work.k, softmax)
     if cutlass.const_expr(problem.forward.sink is not None):
         _add_sinks(problem.forward.sink, work, softmax, O)
     LSE = softmax.finish(O)

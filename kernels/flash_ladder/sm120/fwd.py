@@ -66,6 +66,6 @@ def consume(cfg: Config, problem: Serving, work: Work, channel: Channel) -> None
 
         for b in cutlass.range_constexpr(len(V)):
             mma.gemm(O, columns_from(P, BLOCK * b, BLOCK), transposed(V[b]))
-        cache.release(channel, step)
+        channel.release(step, after_loads=True)
 
     forward.store(problem, work, softmax, O, run=2)

@@ -46,7 +46,7 @@ def kernel(cfg: cutlass.Constexpr[Config], problem: Serving, maps: Maps) -> None
 def consume(cfg: Config, problem: Serving, work: Work, channel: Channel) -> None:
     Q, row_scales = e4m3.in_fp16(forward.load_Q(cfg, problem, work, run=4))
     O = fragments.zeros(cfg.width_v)
-    softmax = e4m3.LiftedSoftmax(**vars(forward.start_on_e4m3(problem, work, row_scales)))
+    softmax = forward.start_on_e4m3(problem, work, row_scales)
 
     for step in cutlass.range(work.team, work.keys.count, work.teams, unroll=1):
         K, V = cache.wait(channel, step)
@@ -61,7 +61,7 @@ def consume(cfg: Config, problem: Serving, work: Work, channel: Channel) -> None
 
         for b in cutlass.range_constexpr(len(V)):
             e4m3.add_PV(O, columns_from(P, BLOCK * b, BLOCK), V[b])
-        cache.release(channel, step)
+        channel.release(step, after_loads=True)
 
     bytewise.in_order(O)
     forward.store(problem, work, softmax, O, run=4)

@@ -66,7 +66,7 @@ def consume(cfg: Config, problem: Serving, work: Work, channel: Channel) -> None
         softmax.rescale(O)
 
         mx.add_PV(cfg, O, mx.quantize(S), V)
-        cache.release(channel, step)
+        channel.release(step, after_loads=True)
 
     bytewise.in_order(O)
     forward.store(problem, work, softmax, _reweighted(O, softmax), run=4)

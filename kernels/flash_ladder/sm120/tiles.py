@@ -21,7 +21,8 @@ def e4m3(spec: Spec) -> Config:
 
 def widened(spec: Spec) -> Config:
     """Widening takes registers, so tiles are short: at dim 256, one block."""
-    cfg = replace(e4m3(spec), slack=3)  # any more would come out of P's range
+    # P is kept near the top of fp16, whose range ends at 2 ** -24 where bf16's goes on.
+    cfg = replace(e4m3(spec), slack=3, lift=11)
     if spec.head_dim == 256:
         return replace(cfg, tile_k=16)
     return replace(cfg, tile_k=32, slots=8)

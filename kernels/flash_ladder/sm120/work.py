@@ -20,6 +20,7 @@ from flash_ladder.common import fragments
 from flash_ladder.common.config import Config
 from flash_ladder.common.fragments import WARP_ROWS
 from flash_ladder.common.mask import Mask, Visits
+from flash_ladder.common.pointers import quotient
 from flash_ladder.common.sequences import Ragged, Span
 from flash_ladder.sm120.problem import Serving
 
@@ -50,7 +51,7 @@ class GroupedRows(Ragged):
         return Int32(1), tokens * self.group // size + self.batch
 
     def _first_place(self, sequence: Int32, size: Int32, spare: int) -> Int32:
-        return super()._first_place(sequence, 1, 0) * self.group // size + spare * sequence
+        return quotient(super()._first_place(sequence, 1, 0) * self.group, size) + spare * sequence
 
 
 @dataclass(frozen=True)

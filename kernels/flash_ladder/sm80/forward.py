@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from cutlass import Int32, cute
 
-from flash_ladder.common import moves, shared_memory
+from flash_ladder.common import moves, poison, shared_memory
 from flash_ladder.common.config import Config
 from flash_ladder.common.problem import Backward, Forward
 from flash_ladder.common.resident import QueryTile
@@ -39,6 +39,7 @@ def matrices(problem: Forward | Backward, tile: QueryTile) -> list[cute.Tensor]:
 
 def store(problem: Forward, tile: QueryTile, row: Int32, softmax: Softmax, O: cute.Tensor) -> None:
     """Finish the softmax, and write a warp's rows of O and LSE."""
+    poison.check_tile(problem, tile, row, softmax)
     if problem.sink is not None:
         softmax.add_sink(O, problem.sink[tile.head])
     LSE = softmax.finish(O)

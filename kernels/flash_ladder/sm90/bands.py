@@ -16,12 +16,14 @@ from cutlass import Boolean, Int32
 
 from flash_ladder.common.fragments import WARP_ROWS
 from flash_ladder.common.mask import Visits
+from flash_ladder.common.pointers import quotient
 from flash_ladder.common.problem import Shape
 from flash_ladder.common.resident import Divisor, QueryTile
 from flash_ladder.common.scheduler import Tiling
 from flash_ladder.common.sequences import Corner
 from flash_ladder.common.sparsity import Listed
 from flash_ladder.sm90.clipping import Clipped
+from flash_ladder.sm90.pages import PagedSpan, PagedTile
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,13 @@ class GroupTile(QueryTile):
     def queries(self) -> Any:
         return self
 
-    def corner_of(self, band: Int32) -> Corner:
-        return self.q.corner(*self.band(band))
+    def locate(self, band: Int32) -> tuple[Corner, None]:
+        return self.q.corner(*self.band(band)), None
+
+    def keys(self, key: Int32) -> Any:
+        if isinstance(self.k, PagedSpan):
+            return PagedTile(self.k, key, self.head_kv, first_seen=self.mask.first(0))
+        return super().keys(key)
 
     def band(self, index: Int32 | int) -> tuple[Int32, Int32]:
         down, member = divmod((self.row >> 4) + index, self.together)
@@ -67,8 +74,8 @@ class GroupRows(Clipped):
 
     def _places_before(self, token: Int32, sequence: Int32, size: int) -> Int32:
         """Each sequence may end in a band that is partly empty, and in such a tile."""
-        bands = (token // WARP_ROWS + sequence) * self.together
-        return bands // (size // WARP_ROWS) + sequence
+        bands = (quotient(token, WARP_ROWS) + sequence) * self.together
+        return quotient(bands, size // WARP_ROWS) + sequence
 
 
 @dataclass(frozen=True)

@@ -129,7 +129,7 @@ def sum_dV(
         wgmma.gemm(dV, fragments.rounded(P, cfg.dtype), transposed(dO), accumulate=True)
         handover.give(scores.times_slope(P, S))
         wgmma.wait()
-        queries.release(step)
+        queries.release(step, after_loads=True)  # of the statistics
     moves.store_rows(dV, tile.k.matrix(problem.dV, tile.head_kv), key)
 
 
@@ -159,7 +159,7 @@ def sum_dK(
         dS = gradients.softmax_backward(problem.scores, P, dP, sum_OdO)
         wgmma.gemm(dK, dS, transposed(Q), accumulate=True)
         wgmma.wait()
-        queries.release(step)
+        queries.release(step, after_loads=True)  # of the statistics
     fragments.scale(dK, problem.scores.scale)
     moves.store_rows(dK, tile.k.matrix(problem.dK, tile.head_kv), key)
 

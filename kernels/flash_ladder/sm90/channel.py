@@ -109,8 +109,15 @@ class Channel:
         self.wait_all(n)
 
     @cute.jit
-    def release(self, n: Int32 | int) -> None:
-        """Say that no GEMM of ours reads tile `n` any more."""
+    def release(self, n: Int32 | int, after_loads: bool = False) -> None:
+        """Say that we no longer read tile `n`.
+
+        WGMMA reads it through the async proxy, as TMA writes it. Loads into registers do not, so
+        `after_loads` a proxy fence must keep TMA's refill behind them.
+        """
+        if cutlass.const_expr(after_loads):
+            cute.arch.fence_view_async_shared()
+            cute.arch.sync_warp()  # one lane arrives for all, and so must come after their fences
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive(self.empty + self.slot(n))
 

@@ -13,7 +13,6 @@ from cutlass import Float32, cute
 from flash_ladder.common.scores import Scores
 from flash_ladder.common.softmax import NO_MAX, Softmax
 
-_LIFT = 8  # a tile's largest P is 2 ** 8, and e4m3 ends at 448
 _DEPTH = 32  # following the tiles any further below the row's peak could overflow O
 
 
@@ -33,4 +32,4 @@ class FollowingSoftmax(Softmax):
 
     def next_max(self, r: int, old_max: Float32, tile_max: Float32) -> Float32:
         self.peak[r] = cute.arch.fmax(self.peak[r], tile_max)
-        return cute.arch.fmax(tile_max, self.peak[r] - _DEPTH) - _LIFT
+        return self.lifted(cute.arch.fmax(tile_max, self.peak[r] - _DEPTH))

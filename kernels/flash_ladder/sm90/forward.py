@@ -33,7 +33,7 @@ def tiling(cfg: Config, problem: Forward) -> Tiling[QueryTile]:
         return Tiling.queries(problem.shape, cfg.tile_q, from_end=problem.shape.block_mask is None)
     shape = clipping.clipped(cfg, problem.shape)
     if problem.page_table is not None:
-        shape = replace(shape, keys=pages.Paged.of(cast(Ragged, shape.keys), problem.page_table))
+        shape = replace(shape, keys=pages.Paged.of(problem, cast(Ragged, shape.keys)))
     return GroupTiling.of(shape, cfg.tile_q)
 
 

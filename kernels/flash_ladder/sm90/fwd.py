@@ -22,7 +22,7 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Int32, cute
 
-from flash_ladder.common import fragments
+from flash_ladder.common import fragments, poison
 from flash_ladder.common.config import Config
 from flash_ladder.common.problem import Forward
 from flash_ladder.common.resident import QueryTile
@@ -127,8 +127,9 @@ def consume(
             V.release(n + step - 1)
             fragments.convert(S, P)
 
-        shared.Q.release(t)
+        shared.Q.release(t, after_loads=cfg.resident_in_registers)
         t, n = t + 1, n + keys.count
+        poison.check_tile(problem, tile, row, softmax)
         softmax.rescale(O)
         wgmma.gemm(O, P, transposed(V.wait(n - 1)), accumulate=True)
         wgmma.wait()

@@ -25,7 +25,7 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, cute
 
-from flash_ladder.common import bytewise, fragments, moves
+from flash_ladder.common import bytewise, fragments, moves, poison
 from flash_ladder.common.config import Config
 from flash_ladder.common.fragments import WARP_ROWS, columns_from
 from flash_ladder.common.problem import Forward
@@ -183,6 +183,7 @@ def add_PV(
 def store(problem: Forward, tile: QueryTile, warp: Int32, softmax: Softmax, O: cute.Tensor) -> None:
     """Each thread ends up with runs of four columns, which it writes itself."""
     row, head = tile.band(warp)
+    poison.check_tile(problem, tile, row, softmax)
     LSE = forward.finish(problem, softmax, O, head)
     fragments.scale(O, descale(problem, tile, 2))
     bytewise.in_order(O)

@@ -38,7 +38,8 @@ def forward(spec: Spec) -> Config:
 def e4m3(spec: Spec) -> Config:
     """A warpgroup never overlaps its own GEMMs, so it takes three where registers allow."""
     tile_q, resident_slots = (192, 2) if spec.head_dim <= 128 else (128, 1)
-    return Config(spec, tile_q, tile_k=128, slots=3, resident_slots=resident_slots)
+    lift = 8  # a tile's largest P is 256, and e4m3 ends at 448
+    return Config(spec, tile_q, tile_k=128, slots=3, resident_slots=resident_slots, lift=lift)
 
 
 def backward(spec: Spec) -> Config:

@@ -14,7 +14,7 @@ from rich.progress import track
 from torch import Tensor
 
 import flash_oracle
-from flash_ladder import cards, ladder
+from flash_ladder import cards, kv_cache, ladder
 from flash_ladder.errors import KernelUnavailableError
 from flash_ladder.runtime import bundle, cache, plan
 from flash_ladder.runtime.options import parse
@@ -112,7 +112,7 @@ def _wanted(args: argparse.Namespace, capability: cards.Capability) -> list[Spec
     if not stages:
         known = sorted({stage.arch for stage in ladder.STAGES.values()})
         raise ValueError(f"no stage runs on {arch}: there are stages for {', '.join(known)}")
-    return needed(stages, capability)
+    return needed(stages, capability) + [kv_cache.append_spec(arch, size) for size in (1, 2)]
 
 
 def _record_fa4(folder: Path) -> None:

@@ -71,6 +71,11 @@ def _singles() -> Iterator[Workload]:
     yield Workload("ramp-2x5-top_left", 1, 2, 5, 1, 1, options=TOP_LEFT, edit=edits.ramp)
     yield Workload("ramp-window", 1, 8, 8, 1, 1, options={"window": (3, 0)}, edit=edits.ramp)
     yield Workload("far-below-zero", 1, 1, 64, 1, 1, 128, edit=edits.far_below_zero)
+    for value, dtype in itertools.product((100, 1000, 50000), (torch.bfloat16, torch.float16)):
+        equal = Workload("", 1, 96, 96, dtype=dtype, edit=edits.all_equal(value))
+        yield replace(equal, name=f"all-{value}-{str(dtype).removeprefix('torch.')}")
+    yield Workload("one-token-of-133120", 1, 1, 1, head_dim=128, edit=edits.all_equal(133120))
+    yield Workload("all-1000-long", 1, 70, 700, options=CAUSAL, edit=edits.all_equal(1000))
     yield Workload("offsets-past-int32", 1, 288, 288, options=CAUSAL, edit=edits.far_apart)
     yield Workload("batch-65536", 65536, 3, 5, 1, 1)
     yield Workload("long", 1, 130, 40000, 2, 1, 128, options=CAUSAL)
@@ -146,6 +151,14 @@ def _mods() -> Iterator[Workload]:
     small = replace(base, seqlen_q=150, seqlen_k=150, documents=(7, 143))
     for make in (modded.alibi, modded.bias_and_prefix, modded.documents):
         yield replace(small, name=f"small-{make.__name__}", mods=make, options=CAUSAL)
+    for bias in (
+        -1e4,
+        -1e9,
+        -1e30,
+        torch.finfo(torch.bfloat16).min,
+        torch.finfo(torch.float32).min,
+    ):
+        yield replace(base, name=f"mask-as-bias{bias:.3g}", mods=modded.mask_as_bias(bias))
     yield replace(square, name="documents", mods=modded.documents)
     yield replace(
         square, name="documents-window", mods=modded.documents, options={"window": (99, 0)}
@@ -185,6 +198,9 @@ def _caches(dim: int) -> Iterator[Workload]:
     yield case("paged-packed", CAUSAL | {"cu_seqlens_q": offsets}, seqlen_q=115)
     yield case("paged-window", {"window": (200, 0)}, seqlen_q=2)
     yield case("paged-top_left", TOP_LEFT, seqlen_q=40)
+    for queries in (1, 150):
+        evicted = Workload("", 2, queries, 608, 8, 2, dim, page_size=16, edit=edits.evicted_pages)
+        yield replace(evicted, name=f"evicted-{queries}-queries", options={"window": (100, 0)})
     if dim == 64:
         yield case("paged-sink", SINK | {"num_splits": 5}, heads=4)
         yield case("paged-fp16", {}, dtype=torch.float16)
@@ -207,6 +223,8 @@ def _e4m3() -> Iterator[Workload]:
         if case.name.endswith(("pages-of-16", "paged-packed")):
             options = case.options | {"quantize_q": True}
             yield replace(case, name=f"e4m3-q-{case.name}", e4m3=True, options=options)
+    for value in (1000, 3e6, 1e7, 1e12):  # K is cut off at 224, and Q is not
+        yield Workload(f"e4m3-all-{value:g}", 1, 5, 96, e4m3=True, edit=edits.all_equal(value))
     yield Workload("e4m3-faint", 1, 5, 30, 8, 8, e4m3=True, edit=edits.faint)
 
 
@@ -221,6 +239,10 @@ def _all_e4m3() -> Iterator[Workload]:
         narrow(case) for case in (*_ragged(), *_ragged_groups()) if case.name != "everything"
     )
     yield from (narrow(c, v_by_key=True) for c in _in_every_dim(_shapes) if "causal" in c.name)
+    for scale in (1.0, 30.0, 1e4):
+        yield narrow(
+            Workload(f"equal{scale:g}", options={"scale": scale}, edit=edits.all_equal(200))
+        )
     for scale in (0.0, -0.3):
         yield narrow(Workload(f"scale{scale}", options=CAUSAL | {"scale": scale}))
     for dim in (64, 128, 256):

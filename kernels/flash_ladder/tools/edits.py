@@ -33,6 +33,11 @@ def far_below_zero(x: Inputs) -> Inputs:
     return x
 
 
+def all_equal(value: float) -> Edit:
+    """Every score is the same, and huge. The row's maximum must be rounded just as they are."""
+    return lambda x: replace(x, q=x.q.fill_(value), k=x.k.fill_(value))
+
+
 def faint(x: Inputs) -> Inputs:
     """At dim 64 the first key outweighs each other by about 2 ** 17, but in one column adds 0."""
     x.q[:], x.k[:], x.v[:, 0, :, 0] = 1, 0, 0
@@ -112,6 +117,15 @@ def nan_in_unused_pages(x: Inputs) -> Inputs:
     for cache in (x.k, x.v):
         cache[table] = cache[table].masked_fill(unused[..., None, None], torch.nan)
     table.masked_fill_(unused[..., 0], 2**30)
+    return x
+
+
+def evicted_pages(x: Inputs) -> Inputs:
+    """Pages wholly behind the window have been freed, and now hold NaN."""
+    x, table, page_size = peaked(x), x.options["page_table"], x.k.shape[1]
+    freed = (table.shape[1] * page_size - x.q.shape[1] - x.options["window"][0]) // page_size
+    for cache in (x.k, x.v):
+        cache[table[:, :freed]] = torch.nan
     return x
 
 

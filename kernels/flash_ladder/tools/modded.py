@@ -22,6 +22,17 @@ def bias_and_prefix(w: Workload, device: torch.device) -> Options:
     return {"score_mod": mods.relative_bias(bias), "mask_mod": mods.prefix_lm(lengths)}
 
 
+def mask_as_bias(bias: float) -> Callable[[Workload, torch.device], Options]:
+    """It is added to the last keys of one head, the first keys of the next, and all of a third."""
+
+    def make(w: Workload, device: torch.device) -> Options:
+        table = torch.zeros(w.heads, w.seqlen_k, device=device)
+        table[0, 200:] = table[1, :300] = table[2] = bias
+        return {"score_mod": lambda s, b, h, i, j: s + table[h, j]}
+
+    return make
+
+
 def sloped(w: Workload, device: torch.device) -> Options:
     """Its slope depends on the score and on every index. Its mask leaves rows with no key."""
     return {

@@ -22,7 +22,7 @@ from torch import Tensor
 import flash_oracle
 from flash_ladder import api, cards, ladder
 from flash_ladder.runtime import launch as launching
-from flash_ladder.runtime import plan, untried
+from flash_ladder.runtime import plan, verdicts
 from flash_ladder.runtime.options import parse
 from flash_ladder.tools import cases, machine, results
 from flash_ladder.tools.workload import FOR_CHECKING, Inputs, stage_argument
@@ -132,8 +132,8 @@ def main(args: argparse.Namespace) -> int:
         _record(args.record / results.PARITY, dict(zip(stages, records, strict=True)))
     arch = cards.arch_of(torch.cuda.get_device_capability())
     for stage, record in zip(stages, records, strict=True):
-        if record["passed"] and not (args.only or stage.hardware.has_run):
-            untried.note_pass(stage, arch)
+        if record["passed"] and not (args.only or arch == verdicts.TESTED_ARCH):
+            verdicts.note_parity_pass(stage, arch)
     clean = all(found["clean"] for record in records for found in record["sanitized"].values())
     return 0 if clean and all(record["passed"] for record in records) else 1
 

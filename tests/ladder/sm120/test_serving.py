@@ -45,7 +45,7 @@ def test_what_the_kernel_is_handed(monkeypatch):
     inputs = Workload("", 2, 1, 1024, 8, 2, page_size=32, e4m3=True).inputs("cpu")
     options = inputs.options | {"k_descale": 0.5, "num_splits": 3}
     flash_ladder.attention(*inputs.qkv, "sm120_fwd_fp8", **options)
-    plan._remembered.cache_clear()
+    plan._to_run.cache_clear()
 
     ((_, k, _, _, _, partial_out, partial_lse, cache, _),) = handed
     assert (k.data_ptr(), k.dtype, k.shape) == (

@@ -61,8 +61,8 @@ def numbers_of(corner):
 def note_forward(cfg, tile, step, band):
     keys, (row, head) = tile.visits(cfg.tile_k), tile.band(band)
     Q, K = tile.queries, tile.keys(keys.start(step))
-    Q = Q.corner_of(band) if cfg.has("ragged") else tile.q.corner(row, head)
-    K = K.corner_of(band % (cfg.tile_k // 16)) if cfg.has("paged") else K
+    Q = Q.locate(band)[0] if cfg.has("ragged") else tile.q.corner(row, head)
+    K = K.locate(band % (cfg.tile_k // 16))[0] if cfg.has("paged") else K
     place = [tile.sequence, head, tile.head_kv, row, keys.start(step), keys.is_partial(step)]
     return place + numbers_of(Q) + numbers_of(K)
 
