@@ -24,6 +24,7 @@ lint: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 notebooks: .venv/.installed  ## open the course in Jupyter
 	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/walkthroughs/01_attention.ipynb

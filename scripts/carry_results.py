@@ -21,8 +21,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from flash_ladder import cards, ladder
-from flash_ladder.runtime import cache, fingerprint
-from flash_ladder.runtime.spec import Spec
+from flash_ladder.abi import Spec
+from flash_ladder.compiling import cache, fingerprint
 from flash_ladder.tools import cases, grid, prove, results
 
 ROOT = Path(__file__).parent.parent
@@ -46,7 +46,7 @@ def digests(name: str, arch: str | None) -> Digests:
     """Of a stage's libraries for that card, or with no card of its proofs' inputs."""
     with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("spawn")) as pool:
         if arch is None:
-            from flash_ladder.proofs.claims import CLAIMS
+            from flash_ladder.tools.proofs.claims import CLAIMS
 
             claims = [claim.name for claim in CLAIMS.values() if claim.stage == name]
             return dict(zip(claims, pool.map(_of_claim, claims), strict=True))
@@ -63,8 +63,8 @@ def _of_spec(spec: Spec) -> str:
 
 
 def _of_claim(name: str) -> str:
-    from flash_ladder.proofs import baking
-    from flash_ladder.proofs.claims import CLAIMS
+    from flash_ladder.tools.proofs import baking
+    from flash_ladder.tools.proofs.claims import CLAIMS
 
     claim = CLAIMS[name]
     with claim.change():

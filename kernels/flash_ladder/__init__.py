@@ -4,7 +4,7 @@ The names below, `mods`, `ring`, `compat` and `huggingface` are public. The othe
 to be read, and may change.
 """
 
-from flash_ladder.runtime import snapshot  # noqa: F401 (every later import goes through it)
+from flash_ladder.compiling import snapshot  # noqa: F401 (every later import goes through it)
 
 # isort: split
 from flash_ladder import mods

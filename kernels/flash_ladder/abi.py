@@ -1,4 +1,174 @@
-"""What the host and the kernels must agree on. It imports neither torch nor the DSL."""
+"""What the host and the kernels must agree on: which kernel is meant, and what it is passed.
+
+Each list of arguments is declared here and nowhere else. `runtime.launch` fills it in by name, and
+`compiling.entry` reads it by name. This imports without the DSL.
+"""
+
+import hashlib
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple, NewType
+
+from flash_ladder.mods.program import BLOCK_MASK, Program, Table, parse
+
+E4M3 = "float8_e4m3fn"
+
+TRAITS = {
+    "any_scale": "the scale may be zero or negative",
+    "softcap": "scores go through tanh",
+    "sink": "a logit for each head joins the softmax",
+    "varlen": "sequences are packed, or partly used",
+    "accumulate": "dQ is summed in fp32 in global memory",
+    "in_fours": "that sum keeps each lane's four registers together",
+    "e4m3": "K and V are e4m3, beside a 16-bit Q",
+    "quantize_q": "Q is quantized for the block-scaled MMA",
+    "paged": "K and V lie in pages (the serving stages find that out at run time)",
+    "v_by_key": "V is contiguous along the sequence",
+}
+"""What a kernel can be compiled for. One that is named after an option holds if that is in use."""
+
+_IN_FILES = {"varlen": "ragged", "check_seqlens": "clear_unused_rows"}  # format 1's spellings
+_IN_CODE = {stored: name for name, stored in _IN_FILES.items()}
+
+
+@dataclass(frozen=True)
+class Spec:
+    """Names one compiled kernel. Lengths, strides, head counts and masks are not part of it."""
+
+    kernel: str
+    """A stage, or one of the small kernels that stages share."""
+    arch: str
+    dtype: str
+    head_dim: int
+    head_dim_v: int
+    traits: tuple[str, ...] = ()
+    """Names from `TRAITS`, in that order."""
+    mods: str = field(default="", repr=False)  # the DSL names a kernel after its arguments' reprs
+    """The text of a `mods.program`, if there is one."""
+
+    def __str__(self) -> str:
+        dims = f"d{self.head_dim}" + (f"v{self.head_dim_v}" * (self.head_dim_v != self.head_dim))
+        mods = ["mods_" + hashlib.sha256(self.mods.encode()).hexdigest()[:16]] * bool(self.mods)
+        return "-".join([self.kernel, self.arch, self.dtype, dims, *self.traits, *mods])
+
+    def fields(self) -> dict[str, Any]:
+        """The spec as files hold it."""
+        stored = asdict(self._respelled(_IN_FILES))
+        return {name: value for name, value in stored.items() if name != "mods" or value}
+
+    @staticmethod
+    def from_fields(fields: dict[str, Any]) -> "Spec":
+        spec = Spec(**fields)._respelled(_IN_CODE)
+        return replace(spec, traits=ordered(spec.traits))
+
+    def _respelled(self, words: dict[str, str]) -> "Spec":
+        kernel, *traits = (words.get(word, word) for word in (self.kernel, *self.traits))
+        return replace(self, kernel=kernel, traits=tuple(traits))
+
+    @property
+    def program(self) -> Program:
+        return parse(self.mods)
+
+    @property
+    def extras(self) -> dict[str, Table]:
+        """The tensors that only some kernels take, in the order in which they are passed."""
+        extras: dict[str, Table] = {}
+        if self.dtype == E4M3:
+            extras |= dict.fromkeys(DESCALES, Table("float32", 2))
+            extras["room_for_V"] = Table("uint8", 3)
+        if "paged" in self.traits:
+            extras["page_table"] = Table("int32", 2)
+        return extras | self.captured
+
+    @property
+    def captured(self) -> dict[str, Table]:
+        """Those of the extras that come with the mods: the tensors they read, and a block mask's."""
+        captured = {f"table {i}": table for i, table in enumerate(self.program.tables)}
+        return captured | (BLOCK_MASK if self.program.blocks else {})
+
+
+def ordered(names: Collection[str]) -> tuple[str, ...]:
+    if unknown := set(names) - TRAITS.keys():
+        raise ValueError(f"unknown traits {sorted(unknown)}")
+    return tuple(trait for trait in TRAITS if trait in names)
+
+
+def held(**traits: bool) -> tuple[str, ...]:
+    return ordered([name for name, holds in traits.items() if holds])
+
+
+DESCALES = ("q_descale", "k_descale", "v_descale")
+
+Address = NewType("Address", int)
+"""Of a contiguous tensor in global memory, or 0 for none. Other numbers have 32 bits."""
+NULL = Address(0)
+
+
+class Scalars(NamedTuple):
+    """The numbers that go with every launch. One that is named after an option gets its value."""
+
+    scale: float
+    softcap: float
+    left: int
+    right: int
+    bottom_right: int
+    batch: int
+    sm_count: int = 0
+    counter: Address = NULL
+    error_log: Address = NULL
+    sink: Address = NULL
+    cu_seqlens_q: Address = NULL
+    cu_seqlens_k: Address = NULL
+    seqused_q: Address = NULL
+    seqused_k: Address = NULL
+
+
+class WithExtras(NamedTuple):
+    """Takes the place of `Scalars` if the kernel has `Spec.extras`."""
+
+    scalars: Scalars
+    extras: tuple
+
+
+class CacheScalars(NamedTuple):
+    """What a serving stage takes besides: how its cache is stored, and how it is split."""
+
+    page_table: Address
+    k_descale: Address
+    v_descale: Address
+    pages: int
+    """For each sequence."""
+    page_shift: int
+    capacity: int
+    """The most keys that a sequence can have, or that all have together if they are packed."""
+    splits: int
+    least_steps: int
+    teams: int
+
+
+class SideScalars(NamedTuple):
+    """What `check_seqlens` takes for the queries, and again for the keys."""
+
+    extent: int
+    offsets: Address
+    used: Address
+    checked_offsets: Address
+    checked_used: Address
+
+
+class AppendScalars(NamedTuple):
+    """What `append_kv` takes. Its `Problem` says what each one is."""
+
+    batch: int
+    tokens: int
+    cu_seqlens_k_new: Address
+    cache_seqlens: Address
+    cache_batch_idx: Address
+    cache_rows: int
+    page_table: Address
+    pages: int
+    error_log: Address
+
 
 REPORTED_TABLES = (
     "cu_seqlens_q",

@@ -1,5 +1,6 @@
 """What users call."""
 
+import numbers
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,11 +8,13 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from flash_ladder import cards, ladder
+from flash_ladder import cards, dispatch, ladder, torch_internals
+from flash_ladder.abi import DESCALES
 from flash_ladder.errors import UnsupportedError
-from flash_ladder.runtime import dispatch, ops, plan, shapes, torch_internals
-from flash_ladder.runtime.options import PLAIN, parse
-from flash_ladder.runtime.preparing import prepared, with_tensor_descales
+from flash_ladder.runtime import ops, plan, shapes
+from flash_ladder.runtime.options import PLAIN, TABLES, flatten, parse
+from flash_oracle.layout import layout_of
+from flash_oracle.options import Options as OracleOptions
 
 StageChoice = str | tuple[str | None, str | None] | None
 
@@ -34,8 +37,7 @@ def attention(
     if not ops.is_watched(q, k, v):
         return ops.eager(q, k, v, stage, options)
     shapes.check_kinds(q, k, v)
-    tables, parsed = parse(stage, options, q.device)
-    return ops.watched(q, k, v, *tables[:-1], list(tables.captured), *parsed)
+    return ops.watched(q, k, v, *flatten(*parse(stage, options, q.device)))
 
 
 @dataclass(frozen=True)
@@ -96,3 +98,28 @@ def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 _AUTOCAST_FROM = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def prepared(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> dict[str, Any]:
+    """See to the options that need the tensors at hand before they can be parsed."""
+    shapes.check_kinds(q, k, v)
+    options = with_tensor_descales(q, options)
+    if options.get("check_tables"):
+        _check_tables(q, k, {name: options[name] for name in TABLES if name in options})
+    return options
+
+
+def with_tensor_descales(q: Tensor, options: dict[str, Any]) -> dict[str, Any]:
+    return options | {
+        name: q.new_full((), options[name], dtype=torch.float32)
+        for name in DESCALES
+        if isinstance(options.get(name), (float, numbers.Real))
+    }
+
+
+def _check_tables(q: Tensor, k: Tensor, tables: dict[str, Any]) -> None:
+    """Read the offsets, lengths and page numbers, which waits for the GPU, and name a wrong one."""
+    parse(None, tables)  # which sees that they are tensors
+    parsed = OracleOptions.parse(tables)
+    layout_of("q", q, parsed)
+    layout_of("k", k, parsed)

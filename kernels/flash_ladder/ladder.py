@@ -4,14 +4,15 @@ Dispatch, the commands, the parity suite, the benchmark and the docs' tables all
 """
 
 import difflib
-from collections.abc import Collection, Iterable
+import enum
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 
+from flash_ladder.abi import E4M3
 from flash_ladder.cards import Capability
-from flash_ladder.runtime.spec import E4M3
 
 DTYPES = ("float16", "bfloat16")
-RAGGED = ("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k")
+VARLEN = ("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k")
 MODS = ("score_mod", "mask_mod", "block_mask")
 
 
@@ -72,6 +73,8 @@ class Accepts:
 
 @dataclass(frozen=True)
 class Family:
+    """The stages of one folder, and the cards that run them."""
+
     arch: str
     """The architecture that its stages were written for."""
     oldest: Capability
@@ -81,11 +84,18 @@ class Family:
     """Whether its stages have passed the parity suite on any card that has their instructions."""
     stand_in_on: Capability | None = None
     """A card that lacks their instructions, but runs them slowly on request."""
+    uses_tma: bool = True
+    uses_wgmma: bool = False
+    uses_tmem: bool = False
+    serves: bool = False
+    """Whether its stages read a KV cache in splits, and so take `abi.CacheScalars`."""
 
 
 FAMILIES = {
-    "sm80": Family("sm_80", (8, 0), (12, 1), "an Ampere GPU or newer (sm_80 to sm_121)"),
-    "sm90": Family("sm_90a", (9, 0), (9, 0), "a Hopper GPU (sm_90: H100, H200)"),
+    "sm80": Family(
+        "sm_80", (8, 0), (12, 1), "an Ampere GPU or newer (sm_80 to sm_121)", uses_tma=False
+    ),
+    "sm90": Family("sm_90a", (9, 0), (9, 0), "a Hopper GPU (sm_90: H100, H200)", uses_wgmma=True),
     "sm100": Family(
         "sm_100a",
         (10, 0),
@@ -93,8 +103,11 @@ FAMILIES = {
         "a data-centre Blackwell GPU (sm_100 or sm_103: B200, B300)",
         has_run=False,
         stand_in_on=(9, 0),
+        uses_tmem=True,
     ),
-    "sm120": Family("sm_120a", (9, 0), (12, 1), "a Hopper GPU or newer (sm_90 to sm_121)"),
+    "sm120": Family(
+        "sm_120a", (9, 0), (12, 1), "a Hopper GPU or newer (sm_90 to sm_121)", serves=True
+    ),
 }
 _BLOCK_SCALED = replace(
     FAMILIES["sm120"],
@@ -105,9 +118,21 @@ _BLOCK_SCALED = replace(
 )
 
 
+class DQ(enum.Enum):
+    """How a backward stage arrives at dQ. `common.problem.Accumulator` has the first two layouts."""
+
+    SUMMED = "CTAs add their parts to an fp32 accumulator"
+    SUMMED_IN_FOURS = "the same, with each lane's four registers side by side"
+    OWN_KERNEL = "a second kernel computes it, so there is no accumulator"
+
+
 @dataclass(frozen=True)
 class Stage:
+    """All that differs between stages is in these fields. Nothing depends on a stage's name."""
+
     name: str
+    file: str
+    """Its module, within the package. The folder is its family."""
     parent: str | None
     idea: str
     accepts: Accepts
@@ -115,14 +140,47 @@ class Stage:
     """SASS instructions that this stage brings in. Its compiled kernel is checked for them."""
     tiles: str
     """The function in its family's `tiles` module that picks its tile shapes."""
+    goes_with: str
+    """The stage for the other direction, unless the caller names one."""
+    dq: DQ | None = None
+    """None for a forward."""
     top: bool = False
     """A production kernel, which `stage=None` may pick."""
+    packs_heads: bool = False
+    """Whether its varlen kernel puts all the heads of a GQA group in one tile."""
+    hands_over_to: str | None = None
+    """The stage that takes the calls for which `cause_to_split` gives a reason."""
+    cause_to_split: Callable[[Needs], str | None] = lambda needs: None
     narrower: Family | None = None
     """In place of its family's cards, if it needs an instruction that some lack."""
 
     @property
+    def family(self) -> str:
+        return self.file.partition("/")[0]
+
+    @property
+    def module(self) -> str:
+        return "flash_ladder." + self.file.removesuffix(".py").replace("/", ".")
+
+    @property
     def hardware(self) -> Family:
         return self.narrower or FAMILIES[self.family]
+
+    @property
+    def arch(self) -> str:
+        return self.hardware.arch
+
+    @property
+    def serves(self) -> bool:
+        return self.hardware.serves
+
+    @property
+    def is_backward(self) -> bool:
+        return self.dq is not None
+
+    @property
+    def is_split(self) -> bool:
+        return self.dq is DQ.OWN_KERNEL
 
     @property
     def block_scaled(self) -> bool:
@@ -134,50 +192,8 @@ class Stage:
         return self.block_scaled or E4M3 in self.accepts.dtypes
 
     @property
-    def serves(self) -> bool:
-        """It reads a cache, in splits, and its family has no backward."""
-        return self.family == "sm120"
-
-    @property
-    def packs_heads(self) -> bool:
-        """Its kernel for ragged sequences puts all the heads of a group in one tile."""
-        return self.top and self.family == "sm90"
-
-    @property
-    def family(self) -> str:
-        return self.name.partition("_")[0]
-
-    @property
-    def is_backward(self) -> bool:
-        return "_bwd" in self.name
-
-    @property
-    def is_split(self) -> bool:
-        """A backward that computes dQ in a kernel of its own, and so needs no accumulator."""
-        return self.name.endswith("_split")
-
-    @property
-    def adds_in_fours(self) -> bool:
-        """Which of its two orders the dQ accumulator has. See `common.scratch`."""
-        return self.name == "sm90_bwd"
-
-    @property
-    def module(self) -> str:
-        return "flash_ladder." + self.name.replace("_", ".", 1)
-
-    @property
-    def arch(self) -> str:
-        return FAMILIES[self.family].arch
-
-    @property
     def partner(self) -> "Stage":
-        """The stage for the other direction that goes with this one, unless the caller says."""
-        if self.is_backward:
-            return STAGES[f"{self.family}_fwd"]
-        if self.serves:
-            return STAGES["sm80_bwd"]
-        basic = None if self.top else STAGES.get(f"{self.family}_bwd_basic")
-        return basic or STAGES[f"{self.family}_bwd"]
+        return STAGES[self.goes_with]
 
     def runs_on(self, capability: Capability, stand_in: bool = False) -> bool:
         """With `stand_in`, running as one counts too."""
@@ -187,32 +203,29 @@ class Stage:
     def stands_in_on(self, capability: Capability | None) -> bool:
         return capability is not None and capability == self.hardware.stand_in_on
 
-    @property
-    def hands_over_to(self) -> "Stage | None":
-        """The split stage that a top backward gives some of its calls to."""
-        return STAGES.get(f"{self.name}_split")
-
     def worker(self, needs: Needs) -> "Stage":
         """Whose kernel takes the call: this stage's, or that of the one it hands over to."""
-        return self.hands_over_to if self.hands_over_to and self.cause_to_split(needs) else self
+        is_handed_over = self.hands_over_to is not None and self.cause_to_split(needs)
+        return STAGES[str(self.hands_over_to)] if is_handed_over else self
 
-    def cause_to_split(self, needs: Needs) -> str | None:
-        if "deterministic" in needs.options:
-            return "deterministic=True"
-        if self.family != "sm90":
-            return None
-        # The fused kernel has no registers to spare.
-        if needs.head_dim > 128 or needs.head_dim_v > (64 if needs.head_dim <= 64 else 128):
-            return "this head dim"
-        if needs.head_dim <= 64 and needs.options.intersection(MODS):
-            return "mods at this head dim"
-        return "a softcap, or a score_mod that does more than add," if needs.sloped else None
+
+def _is_deterministic(needs: Needs) -> str | None:
+    return "deterministic=True" if "deterministic" in needs.options else None
+
+
+def _lacks_registers(needs: Needs) -> str | None:
+    """Hopper's fused backward has none to spare, for wide tiles or for a slope beside P."""
+    if needs.head_dim > 128 or needs.head_dim_v > (64 if needs.head_dim <= 64 else 128):
+        return "this head dim"
+    if needs.head_dim <= 64 and needs.options.intersection(MODS):
+        return "mods at this head dim"
+    return "a softcap, or a score_mod that does more than add," if needs.sloped else None
 
 
 _TEACHING = Accepts(head_dims=(64, 128))
-_WITHOUT_MODS = Accepts(range(1, 257), own_v_dim=True).plus("window", "softcap", "sink", *RAGGED)
+_WITHOUT_MODS = Accepts(range(1, 257), own_v_dim=True).plus("window", "softcap", "sink", *VARLEN)
 _ALL = _WITHOUT_MODS.plus(*MODS)
-_SM100 = _TEACHING.plus("window", *RAGGED)
+_SM100 = _TEACHING.plus("window", *VARLEN)
 _SM120 = replace(_WITHOUT_MODS, head_dims=range(8, 257, 8)).plus("page_table", "num_splits")
 _SM120_FP8 = Accepts((64, 128, 256), _SM120.options, e4m3_cache=True).plus("k_descale", "v_descale")
 _SM90_FP8 = Accepts((64, 128, 256), _WITHOUT_MODS.options, e4m3_cache=True, dtypes=(E4M3,))
@@ -220,180 +233,235 @@ _SM90_FP8 = Accepts((64, 128, 256), _WITHOUT_MODS.options, e4m3_cache=True, dtyp
 _LADDER = (
     Stage(
         "sm80_fwd_tiled",
+        file="sm80/fwd_tiled.py",
         parent=None,
         idea="online softmax on warp MMA (m16n8k16), plain loads",
         accepts=_TEACHING,
         teaches=("HMMA.16816",),
         tiles="teaching",
+        goes_with="sm80_bwd_basic",
     ),
     Stage(
         "sm80_fwd_swizzle",
+        file="sm80/fwd_swizzle.py",
         parent="sm80_fwd_tiled",
         idea="swizzled shared memory and `ldmatrix`: no bank conflicts",
         accepts=_TEACHING,
         teaches=("LDSM",),
         tiles="teaching",
+        goes_with="sm80_bwd_basic",
     ),
     Stage(
         "sm80_fwd",
+        file="sm80/fwd.py",
         parent="sm80_fwd_swizzle",
         idea="a `cp.async` pipeline, Q kept in registers",
         accepts=_ALL,
         teaches=("LDGSTS",),
         tiles="forward",
+        goes_with="sm80_bwd",
         top=True,
     ),
     Stage(
         "sm80_bwd_basic",
+        file="sm80/bwd_basic.py",
         parent=None,
         idea="recompute P from LSE; sum_OdO; dS; dQ by fp32 atomics",
         accepts=_TEACHING,
         teaches=("HMMA.16816", "ADD.F32.FTZ.RN"),
         tiles="teaching",
+        goes_with="sm80_fwd",
+        dq=DQ.SUMMED,
     ),
     Stage(
         "sm80_bwd",
+        file="sm80/bwd.py",
         parent="sm80_bwd_basic",
         idea="pipelined Q and dO; S transposed, so P and dS stay in registers",
         accepts=_ALL.plus("deterministic"),
         teaches=("LDGSTS", "LDS."),
         tiles="backward",
+        goes_with="sm80_fwd",
+        dq=DQ.SUMMED,
         top=True,
+        hands_over_to="sm80_bwd_split",
+        cause_to_split=_is_deterministic,
     ),
     Stage(
         "sm80_bwd_split",
+        file="sm80/bwd_split.py",
         parent="sm80_bwd",
         idea="dQ in a kernel of its own: no atomics, the same bits every run",
         accepts=_ALL.plus("deterministic"),
         teaches=(),
         tiles="backward",
+        goes_with="sm80_fwd",
+        dq=DQ.OWN_KERNEL,
     ),
     Stage(
         "sm90_fwd_wgmma",
+        file="sm90/fwd_wgmma.py",
         parent="sm80_fwd",
         idea="TMA loads and WGMMA",
         accepts=_TEACHING,
         teaches=("UTMALDG", "HGMMA", "UTMASTG"),
         tiles="teaching",
+        goes_with="sm90_bwd_basic",
     ),
     Stage(
         "sm90_fwd_specialized",
+        file="sm90/fwd_specialized.py",
         parent="sm90_fwd_wgmma",
         idea="a producer warp, consumer warpgroups, `setmaxnreg`",
         accepts=_TEACHING,
         teaches=("USETMAXREG",),
         tiles="teaching",
+        goes_with="sm90_bwd_basic",
     ),
     Stage(
         "sm90_fwd_pingpong",
+        file="sm90/fwd_pingpong.py",
         parent="sm90_fwd_specialized",
         idea="one warpgroup's softmax runs under the other's GEMMs",
         accepts=_TEACHING,
         teaches=("BAR.ARV",),
         tiles="teaching",
+        goes_with="sm90_bwd_basic",
     ),
     Stage(
         "sm90_fwd_overlap",
+        file="sm90/fwd_overlap.py",
         parent="sm90_fwd_pingpong",
         idea="softmax overlaps the next GEMM inside a warpgroup",
         accepts=_TEACHING,
         teaches=("WARPGROUP.DEPBAR.LE gsb0, 0x1",),
         tiles="teaching",
+        goes_with="sm90_bwd_basic",
     ),
     Stage(
         "sm90_fwd",
+        file="sm90/fwd.py",
         parent="sm90_fwd_overlap",
         idea="persistent CTAs, longest tiles first, L2-aware order",
         accepts=_ALL.plus("page_table"),
         teaches=("ATOMG",),
         tiles="forward",
+        goes_with="sm90_bwd",
         top=True,
+        packs_heads=True,
     ),
     Stage(
         "sm90_fwd_fp8",
+        file="sm90/fwd_fp8.py",
         parent="sm90_fwd",
         idea="e4m3 WGMMA, and the V transpose it needs",
         accepts=_SM90_FP8.plus("q_descale", "k_descale", "v_descale"),
         teaches=("QGMMA", "E4M3.F32.PACK"),
         tiles="e4m3",
+        goes_with="sm90_bwd",
         top=True,
+        packs_heads=True,
     ),
     Stage(
         "sm90_bwd_basic",
+        file="sm90/bwd_basic.py",
         parent="sm80_bwd",
         idea="the five GEMMs on WGMMA and TMA",
         accepts=_TEACHING,
         teaches=("UTMALDG", "HGMMA"),
         tiles="backward",
+        goes_with="sm90_fwd",
+        dq=DQ.SUMMED,
     ),
     Stage(
         "sm90_bwd",
+        file="sm90/bwd.py",
         parent="sm90_bwd_basic",
         idea="warp specialization; dQ by bulk reduce-add",
         accepts=_ALL.plus("deterministic"),
         teaches=("USETMAXREG", "UBLKRED"),
         tiles="backward",
+        goes_with="sm90_fwd",
+        dq=DQ.SUMMED_IN_FOURS,
         top=True,
+        hands_over_to="sm90_bwd_split",
+        cause_to_split=lambda needs: _is_deterministic(needs) or _lacks_registers(needs),
     ),
     Stage(
         "sm90_bwd_split",
+        file="sm90/bwd_split.py",
         parent="sm90_bwd",
         idea="dQ in a kernel of its own, and a warpgroup each for dK and dV",
         accepts=_ALL.plus("deterministic"),
         teaches=("BAR.ARV",),
         tiles="backward_split",
+        goes_with="sm90_fwd",
+        dq=DQ.OWN_KERNEL,
     ),
     Stage(
         "sm100_fwd_tcgen05",
+        file="sm100/fwd_tcgen05.py",
         parent="sm90_fwd_wgmma",
         idea="`tcgen05.mma` with accumulators in TMEM",
         accepts=_TEACHING,
         teaches=("UTCHMMA", "UTCBAR", "LDTM", "STTM"),
         tiles="teaching",
+        goes_with="sm100_bwd",
     ),
     Stage(
         "sm100_fwd",
+        file="sm100/fwd.py",
         parent="sm100_fwd_tcgen05",
         idea="load, MMA, softmax and correction warps; two Q tiles in flight; P fed from TMEM",
         accepts=_SM100,
         teaches=("USETMAXREG", "UTCHMMA tmem["),
         tiles="forward",
+        goes_with="sm100_bwd",
         top=True,
     ),
     Stage(
         "sm100_bwd",
+        file="sm100/bwd.py",
         parent="sm90_bwd",
         idea="load, MMA, compute and reduce warps; S/P and dP/dQ share TMEM columns",
         accepts=_SM100,
         teaches=("UTCHMMA tmem[", "LDTM", "USETMAXREG", "UBLKRED"),
         tiles="backward",
+        goes_with="sm100_fwd",
+        dq=DQ.SUMMED,
         top=True,
     ),
     Stage(
         "sm120_fwd",
+        file="sm120/fwd.py",
         parent="sm80_fwd",
         idea="a TMA producer warp over warp MMA in 99 KB; paged KV; split-KV",
         accepts=_SM120,
         teaches=("UTMALDG.4D", "HMMA.16816"),
         tiles="forward",
+        goes_with="sm80_bwd",
         top=True,
     ),
     Stage(
         "sm120_fwd_fp8",
+        file="sm120/fwd_fp8.py",
         parent="sm120_fwd",
         idea="an e4m3 KV cache, widened to 16 bits in registers",
         accepts=_SM120_FP8,
         teaches=("E4M3.UNPACK",),
         tiles="widened",
+        goes_with="sm80_bwd",
         top=True,
     ),
     Stage(
         "sm120_fwd_mxfp8",
+        file="sm120/fwd_mxfp8.py",
         parent="sm120_fwd_fp8",
         idea="P and Q quantized too: block-scaled m16n8k32 MMA",
         accepts=_SM120_FP8.plus("quantize_q"),
         teaches=("QMMA.SF.16832",),
         tiles="e4m3",
+        goes_with="sm80_bwd",
         top=True,
         narrower=_BLOCK_SCALED,
     ),

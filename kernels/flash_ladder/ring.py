@@ -102,8 +102,8 @@ def _kernels_backward(
     stage: Any = None,
     **given: Any,
 ) -> Sequence[Tensor]:
-    tables, parsed = options.parse(stage, given)
-    return ops.backward_op(dout, dlse, out, lse, *qkv, *tables, *parsed)[:3]
+    rest = options.flatten(*options.parse(stage, given))
+    return ops.backward_op(dout, dlse, out, lse, *qkv, *rest)[:3]
 
 
 def _oracle_backward(

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from flash_ladder import ladder, mods
-from flash_ladder.runtime import bad_tables, cache, launch, plan, sources
+from flash_ladder.compiling import cache, sources
+from flash_ladder.runtime import bad_tables, launch, plan
 from flash_ladder.runtime.options import TABLES, UNBOUNDED
 from flash_ladder.tools import machine
 from flash_oracle import tiled
@@ -68,13 +69,13 @@ def model_for_kernels(as_if_on_hopper, monkeypatch):
             mode = torch.inference_mode if torch.is_inference_mode_enabled() else torch.no_grad
             thread.submit(mode()(_launch_the_model), *arguments).result()
 
-        monkeypatch.setattr(launch.Call, "launch", launch_there)
+        monkeypatch.setattr(launch.Launcher, "launch", launch_there)
         monkeypatch.setattr(launch, "run", _append_in_torch)
         yield
 
 
 def _launch_the_model(call, spec, *arguments):
-    scale, softcap, left, right, bottom_right, _ = call.plan.numbers
+    scale, softcap, left, right, bottom_right, *_ = call.scalars
     options = {name: getattr(call.tables, name) for name in TABLES}
     options |= {"scale": scale, "softcap": softcap}
     options["window"] = tuple(None if side == UNBOUNDED else side for side in (left, right))
@@ -107,9 +108,9 @@ def _launch_the_model(call, spec, *arguments):
         dk.copy_(grads.dk), dv.copy_(grads.dv)
 
 
-def _append_in_torch(spec, device, caches, new, numbers, results, error_log):
-    """What `common.append_kv` does when every table is right."""
-    batch, tokens, offsets, lengths, rows, table_rows, page_table, pages = numbers
+def _append_in_torch(spec, device, caches, new, results, scalars):
+    """What `features.append_kv` does when every table is right."""
+    batch, tokens, offsets, lengths, rows, table_rows, page_table, pages, _ = scalars
 
     def read(address, count, default):
         return list((ctypes.c_int32 * count).from_address(address)) if address else default

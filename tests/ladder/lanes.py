@@ -13,7 +13,7 @@ cutlass = pytest.importorskip("cutlass")
 from cutlass import cute  # noqa: E402
 from cutlass.cute.runtime import from_dlpack  # noqa: E402
 
-from flash_ladder.common import fragments  # noqa: E402
+from flash_ladder.hardware import fragments  # noqa: E402
 
 FLAGS = "--gpu-arch sm_90a --divmod-semantics=python"
 NOW = SimpleNamespace(lane=None)

@@ -7,7 +7,8 @@ import torch
 
 import flash_ladder
 from flash_ladder import ladder
-from flash_ladder.runtime import loader, shortcuts
+from flash_ladder.compiling import loader
+from flash_ladder.runtime import shortcuts
 from flash_ladder.tools import machine, parity
 from flash_ladder.tools.workload import Workload
 

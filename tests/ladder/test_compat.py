@@ -8,7 +8,6 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-import flash_ladder
 import flash_oracle
 from flash_ladder import UnsupportedError, api, compat
 from flash_ladder.compat import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
@@ -28,8 +27,7 @@ def calls(monkeypatch):
         math_only = options.keys() - {"num_splits", "deterministic"}
         return flash_oracle.tiled.attention(q, k, v, **{name: options[name] for name in math_only})
 
-    for module in (flash_ladder, api):
-        monkeypatch.setattr(module, "attention", attention)
+    monkeypatch.setattr(api, "attention", attention)
     torch.manual_seed(0)
     return seen
 

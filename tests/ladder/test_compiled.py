@@ -5,7 +5,7 @@ import re
 import pytest
 
 from flash_ladder import cards, ladder
-from flash_ladder.runtime import cache, sources
+from flash_ladder.compiling import cache, sources
 from flash_ladder.tools import bundling, inspection
 
 pytestmark = pytest.mark.usefixtures("dsl")
@@ -39,7 +39,7 @@ def compiled(stage, head_dim=128):
 def is_known_to_spill(spec):
     """The manual lists these."""
     if spec.kernel == "sm90_bwd":
-        return spec.mods or (spec.head_dim <= 64 and "ragged" in spec.traits)
+        return spec.mods or (spec.head_dim <= 64 and "varlen" in spec.traits)
     return spec.kernel == "sm90_fwd" and spec.head_dim <= 64 and "paged" in spec.traits
 
 

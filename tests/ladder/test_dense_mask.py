@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import flash_oracle
-from flash_ladder import UnsupportedError, dense_mask
+from flash_ladder import UnsupportedError
+from flash_ladder.huggingface import dense_mask
 
 
 def drawn(*pictures):

@@ -52,13 +52,13 @@ def test_equals_autograd_and_writes_nothing_else(device, margin, changes):
 def test_slices_of_a_fused_gradient_are_written_by_the_kernels_themselves(device, monkeypatch):
     x = Workload("", 2, 40, 40, 2, 2).inputs(device)
     dq, dk, dv = x.q.new_empty(2, 40, 3, 2, 64).unbind(2)
-    written, real = set(), launch.Call.launch
+    written, real = set(), launch.Launcher.launch
 
     def noting(call, spec, *arguments):
         written.update(each.data_ptr() for each in arguments if torch.is_tensor(each))
         real(call, spec, *arguments)
 
-    monkeypatch.setattr(launch.Call, "launch", noting)
+    monkeypatch.setattr(launch.Launcher, "launch", noting)
     compat.backward(x.dout, *x.qkv, *compat.forward(*x.qkv), dq=dq, dk=dk, dv=dv)
     assert {each.data_ptr() for each in (dq, dk, dv)} <= written
 

@@ -80,7 +80,7 @@ def test_choice(arch, arguments, stages, reason):
 def test_short_dense_queries_get_the_kernel_that_packs_a_groups_heads():
     def packs(**changes):
         return (
-            "ragged"
+            "varlen"
             in Workload("", **changes).plan(ladder.STAGES["sm90_fwd"], (9, 0)).forward.traits
         )
 

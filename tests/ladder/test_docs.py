@@ -6,7 +6,7 @@ import pytest
 
 import stage_tables
 from flash_ladder import cards, ladder
-from flash_ladder.runtime import fingerprint
+from flash_ladder.compiling import fingerprint
 from markdown_tables import refreshed
 
 

@@ -8,7 +8,7 @@ import re
 import pytest
 
 from flash_ladder import cards, ladder
-from flash_ladder.runtime import cache
+from flash_ladder.compiling import cache
 from flash_ladder.tools.workload import Workload
 
 pytestmark = pytest.mark.usefixtures("dsl")

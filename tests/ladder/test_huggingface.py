@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 import flash_ladder
 import flash_oracle
-from flash_ladder import UnsupportedError, dense_mask, huggingface
-from flash_ladder.huggingface import packing
+from flash_ladder import UnsupportedError, huggingface
+from flash_ladder.huggingface import dense_mask, packing
 from flash_ladder.huggingface.pattern import Pattern
 
 transformers = pytest.importorskip("transformers")

@@ -12,8 +12,9 @@ from torch.nn.attention.flex_attention import and_masks, create_block_mask, or_m
 
 import flash_ladder
 from flash_ladder import UnsupportedError, mods
-from flash_ladder.runtime import program, tensors
-from flash_ladder.runtime.operations import OPERATIONS
+from flash_ladder.mods import program
+from flash_ladder.mods.operations import OPERATIONS
+from flash_ladder.runtime import tensors
 from flash_oracle.masking import on_grid
 
 SHAPE = (2, 3, 7, 9)
@@ -76,7 +77,7 @@ def in_the_dsl(traced, results, S):
     from cutlass import cute
     from cutlass.cute.runtime import from_dlpack
 
-    from flash_ladder.common.mods import evaluate
+    from flash_ladder.features.score_mod import evaluate
     from lanes import FLAGS
 
     parsed = program.parse(traced.program)

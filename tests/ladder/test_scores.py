@@ -9,11 +9,11 @@ from torch.nn.attention.flex_attention import create_block_mask
 import flash_oracle
 import lanes
 from flash_ladder import mods
+from flash_ladder.abi import Spec, held
 from flash_ladder.common import gradients
 from flash_ladder.common.config import Config
-from flash_ladder.common.mods import Mods
-from flash_ladder.common.scores import Scores
-from flash_ladder.runtime.spec import Spec, held
+from flash_ladder.common.softmax import Scores
+from flash_ladder.features.score_mod import Mods
 from flash_oracle.masking import on_grid
 
 SEQUENCE, HEAD, QUERY, KEY = 1, 2, 16, 32  # where the fragment lies

@@ -33,16 +33,16 @@ def _calls(stage: str, tiles: int) -> dict[str, list[Call]]:
     module, count = source.module_of(stage), SimpleNamespace(count=tiles)
 
     def of(function: str, **more: int) -> list[Call]:
-        known = {"keys": count, "visits": count, "steps": tiles, "warp": 0}
+        known = {"keys": count, "q_blocks": count, "steps": tiles, "warp": 0}
         return schedule.calls(getattr(module, function), **known, **more)
 
     if stage == "sm100_fwd_tcgen05":
         return {"all warps": of("kernel")}
-    found = {"load": of("load"), "MMA": of("multiply")}
+    found = {"load": of("load_warp"), "MMA": of("mma_warp")}
     if stage == "sm100_bwd":
-        return found | {"compute": of("compute"), "reduce": of("reduce")}
-    softmax = {f"softmax {name}": of("exponentiate", i=i) for i, name in enumerate("ab")}
-    return found | softmax | {"correction": of("correct")}
+        return found | {"compute": of("compute_warp"), "reduce": of("reduce_warp")}
+    softmax = {f"softmax {name}": of("softmax_warp", i=i) for i, name in enumerate("ab")}
+    return found | softmax | {"correction": of("correction_warp")}
 
 
 def _arrives_on(call: Call) -> str | None:

@@ -4,9 +4,9 @@ import torch
 
 from course.text import Text, table
 from flash_ladder import cards, ladder
+from flash_ladder.abi import Spec
 from flash_ladder.common.config import Config
-from flash_ladder.runtime import cache, compiler
-from flash_ladder.runtime.spec import Spec
+from flash_ladder.compiling import cache, compiler
 from flash_ladder.tools.inspection import Compiled
 from flash_ladder.tools.workload import Workload
 

@@ -18,12 +18,12 @@ _UNTIMED = (
     # Setting up, and working out places and views.
     *("Exchange.open", "Share.of", "Shared.open", "Softmax.start", "maps.open", "O.close"),
     *("block_idx", "warp_idx", "forward.consumers", "forward.registers", "wgmma.my_rows"),
-    *("order.tile", "tile.keys", "tile.visits", "keys.start", "transposed"),
-    *("visits.at", "visits(cfg.tile_q).at"),
-    *("backward.query_corners", "gradients.scores_by_key", "fragments.allocate"),
+    *("scheduler.tile", "tile.keys", "tile.block_range", "keys.start", "transposed"),
+    *("q_blocks.at", "block_range(cfg.tile_q).at"),
+    *("backward.query_coords", "gradients.scores_by_key", "fragments.allocate"),
     # Arithmetic that is small beside the exponentials.
     *("O.fill", "fragments.zeros", "fragments.convert", "fragments.rounded", "softmax.rescale"),
-    *("backward.LSE", "backward.sum_OdO", "transposed_mask.apply"),
+    *("gradients.LSE", "gradients.sum_OdO", "transposed_mask.apply"),
     # The epilogue, which comes after all that a timeline shows.
     *("softmax.finish", "forward.store", "backward.store"),
 )
@@ -66,7 +66,7 @@ class Translator:
             yield Signal(("dS", first, self.group))
         elif call.matches("exchange.wait", "dS.wait"):
             yield from (Wait(("dS", first, group)) for group in GROUPS)
-        elif call.matches("turns.wait", "turns.pass_on", "Turns.start"):
+        elif call.matches("pingpong.wait", "pingpong.arrive", "PingPongBarrier.start"):
             yield from self._turn(call)
         elif not call.matches(*_UNTIMED):
             raise LookupError(
@@ -88,7 +88,7 @@ class Translator:
     def _turn(self, call: Call) -> Iterator[Step]:
         if call.matches("wait"):
             yield Wait(("turn", self.group, self._count("turns taken")))
-        elif call.matches("pass_on") or self.group == GROUPS[-1]:  # the last one starts the first
+        elif call.matches("arrive") or self.group == GROUPS[-1]:  # the last one starts the first
             turn = ("turn", int(not self.group), self._count("turns given"))
             yield Start("barriers", "", TICK, turn)  # so the next one's requests come after ours
 
@@ -106,7 +106,7 @@ class Translator:
 def roles(stage: str, tiles: int, softmax: float = 1) -> dict[str, list[Step]]:
     """One CTA of a stage, with that many streamed tiles. `softmax` stretches the arithmetic."""
     module, count = source.module_of(stage), SimpleNamespace(count=tiles)
-    known = {"keys": count, "visits": count}
+    known = {"keys": count, "q_blocks": count}
     if stage == "sm90_bwd":
         produced, consumed = _persistent_backward(tiles)
     elif hasattr(module, "produce"):

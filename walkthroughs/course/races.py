@@ -5,7 +5,7 @@ from typing import Any
 from unittest import mock
 
 from flash_ladder import ladder
-from flash_ladder.proofs import baking, launches, verifier
+from flash_ladder.tools.proofs import baking, launches, verifier
 from flash_ladder.tools.workload import Workload
 
 _TIMEOUT = 300

@@ -1,1 +1,1 @@
-"""Device code that every architecture shares: masks, softmax, tile order, the epilogue."""
+"""The device code of plain attention, which every family shares: masks, softmax, scheduling."""

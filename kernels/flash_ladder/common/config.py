@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import cutlass
 
-from flash_ladder.common.fragments import WARP_ROWS
-from flash_ladder.runtime.spec import E4M3, Spec
+from flash_ladder.abi import E4M3, Spec
+from flash_ladder.hardware.fragments import WARP_ROWS
 
 _DTYPES = {"float16": cutlass.Float16, "bfloat16": cutlass.BFloat16, E4M3: cutlass.Float8E4M3FN}
 
@@ -31,7 +31,7 @@ class Config:
     """Rows of the resident tile that each warp takes."""
     pad_to: int = 64
     """Tiles are as wide as the head dim, rounded up to this. The extra columns hold zeros."""
-    slack: float = 0.0
+    rescale_threshold: float = 0.0
     """How far, in powers of two, a row's scores may pass its maximum before softmax raises it."""
     lift: float = 0.0
     """P is multiplied by two to this power, to use more of a narrow format's range."""
@@ -39,7 +39,9 @@ class Config:
     def __post_init__(self) -> None:
         assert self.tile_q % 16 == self.tile_k % 16 == 0, "an MMA contracts over 16 at a time"
         assert self.warp_rows % WARP_ROWS == 0, "an MMA gives each warp 16 rows"
-        assert 0 <= self.lift + self.slack < 16, "P reaches two to this power, and must fit in fp16"
+        assert 0 <= self.lift + self.rescale_threshold < 16, (
+            "P reaches two to this power, and must fit in fp16"
+        )
 
     @property
     def dtype(self) -> type[cutlass.Numeric]:

@@ -6,13 +6,11 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, cute
 
+from flash_ladder.abi import Spec
 from flash_ladder.common.config import Config
-from flash_ladder.common.fragments import QUAD, WARP_ROWS
-from flash_ladder.common.problem import Shape
-from flash_ladder.common.resident import QueryTile
-from flash_ladder.common.scheduler import InOrder, Tiling
-from flash_ladder.common.scratch import Accumulator
-from flash_ladder.runtime.spec import Spec
+from flash_ladder.common.problem import Accumulator, Shape
+from flash_ladder.common.scheduler import LinearScheduler, QueryTile, Tiling
+from flash_ladder.hardware.fragments import QUAD, WARP_ROWS
 
 TEAM = 8  # threads that share two rows, writing 16 bytes each at a time
 
@@ -31,15 +29,17 @@ def configure(spec: Spec) -> Config:
 
 @cute.jit
 def launch(cfg: Config, problem: Problem, stream: CUstream) -> None:
-    order = InOrder(Tiling.queries(problem.shape, cfg.tile_q))
+    scheduler = LinearScheduler(Tiling.queries(problem.shape, cfg.tile_q))
     threads = TEAM * cfg.tile_q // 2
-    kernel(cfg, problem, order).launch(grid=order.count, block=threads, stream=stream)
+    kernel(cfg, problem, scheduler).launch(grid=scheduler.count, block=threads, stream=stream)
 
 
 @cute.kernel
-def kernel(cfg: cutlass.Constexpr[Config], problem: Problem, order: InOrder[QueryTile]) -> None:
+def kernel(
+    cfg: cutlass.Constexpr[Config], problem: Problem, scheduler: LinearScheduler[QueryTile]
+) -> None:
     """From last to first, since L2 still holds what was added last."""
-    tile = order.tile(order.count - 1 - cute.arch.block_idx()[0])
+    tile = scheduler.tile(scheduler.count - 1 - cute.arch.block_idx()[0])
     member, quad, block = cute.idx2crd(cute.arch.thread_idx()[0], (TEAM, 8, cfg.tile_q // 16))
     row, pieces = tile.row + WARP_ROWS * block, problem.accumulator.dim // 8
 

@@ -8,13 +8,12 @@ dS is left without the scale. That is applied once, to dQ and dK, at the end.
 
 from cutlass import Float32, Int32, cute
 
-from flash_ladder.common import fragments, moves, scratch
-from flash_ladder.common.mask import Visits
-from flash_ladder.common.problem import Backward
-from flash_ladder.common.resident import KeyTile, QueryTile
-from flash_ladder.common.scores import Scores, exp2
-from flash_ladder.common.sequences import Span
-from flash_ladder.common.sparsity import Listed
+from flash_ladder.common.mask import BlockRange
+from flash_ladder.common.problem import Backward, Statistics
+from flash_ladder.common.scheduler import KeyTile, QueryTile
+from flash_ladder.common.seqlens import SeqlenInfo
+from flash_ladder.common.softmax import Scores, exp2
+from flash_ladder.hardware import copy, fragments
 
 
 def scores_by_key(
@@ -23,14 +22,14 @@ def scores_by_key(
     """For a warp's S^T at that step, which starts at `key`, and `skip` queries into the tile."""
     if problem.scores.mods is None:
         return problem.scores
-    visits = tile.visits(problem.scores.cfg.tile_q)
-    row, head = visits.at(step)
+    q_blocks = tile.block_range(problem.scores.cfg.tile_q)
+    row, head = q_blocks.at(step)
     place = {"sequence": tile.sequence, "head": head, "query": row + skip, "key": key}
-    return problem.scores.at(**place, transposed=True, partial=visits.is_partial(step))
+    return problem.scores.at(**place, transposed=True, partial=q_blocks.is_partial(step))
 
 
 def scores_by_query(
-    problem: Backward, tile: QueryTile, keys: Visits | Listed, step: Int32, row: Int32
+    problem: Backward, tile: QueryTile, keys: BlockRange, step: Int32, row: Int32
 ) -> Scores:
     """The same for an S that is not transposed, and starts at `row`."""
     if problem.scores.mods is None:
@@ -64,10 +63,20 @@ def softmax_backward(
 
 
 def statistics_by_row(
-    problem: Backward, q: Span, head: Int32, row: Int32, like: cute.Tensor
+    problem: Backward, q: SeqlenInfo, head: Int32, row: Int32, like: cute.Tensor
 ) -> list[cute.Tensor]:
     """LSE and sum_OdO for a warp's queries, from global memory, for an S that is not transposed."""
     both = problem.statistics.matrix(q, head)
     return [
-        moves.load_per_row(both[which, None], row, like) for which in (scratch.LSE, scratch.SUM_ODO)
+        copy.load_per_row(both[which, None], row, like)
+        for which in (Statistics.LSE, Statistics.SUM_ODO)
     ]
+
+
+def LSE(statistics: cute.Tensor, like: cute.Tensor) -> cute.Tensor:
+    """From a tile of the statistics in shared memory, for an S that is transposed."""
+    return copy.load_per_column(statistics[None, Statistics.LSE], like)
+
+
+def sum_OdO(statistics: cute.Tensor, like: cute.Tensor) -> cute.Tensor:
+    return copy.load_per_column(statistics[None, Statistics.SUM_ODO], like)

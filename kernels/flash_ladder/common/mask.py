@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Float32, Int32, cute
 
-from flash_ladder.common import fragments
+from flash_ladder.hardware import fragments
 
 
 @dataclass(frozen=True)
-class Visits:
+class BlockRange:
     """The tiles that stream past a resident one. They are taken from last to first."""
 
     last: Int32
@@ -52,14 +52,14 @@ class Mask:
     def last(self, row: Int32) -> Int32:
         return cutlass.min(row + self.high, self.columns - 1)
 
-    def visits(self, row: Int32, height: int, width: int) -> Visits:
+    def block_range(self, row: Int32, height: int, width: int) -> BlockRange:
         """The tiles, `width` columns each, that the `height` rows from `row` on need.
 
         Rows that see nothing still visit one, wholly masked, so no loop has an empty case.
         """
         last = cutlass.max(self.last(row + height - 1), 0) // width
         first = cutlass.max(self.first(row), 0) // width
-        return Visits(last, cutlass.max(last - first + 1, 1), width)
+        return BlockRange(last, cutlass.max(last - first + 1, 1), width)
 
     @cute.jit
     def apply(self, S: cute.Tensor, row: Int32, column: Int32, hidden: float = -math.inf) -> None:

@@ -12,14 +12,12 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, cute
 
-from flash_ladder.common import scratch
+from flash_ladder.abi import Spec
 from flash_ladder.common.config import Config
-from flash_ladder.common.fragments import WARP_ROWS
-from flash_ladder.common.problem import Shape
-from flash_ladder.common.resident import QueryTile
-from flash_ladder.common.scheduler import InOrder, Tiling
-from flash_ladder.common.scores import HUGE, LOG2_E
-from flash_ladder.runtime.spec import Spec
+from flash_ladder.common.problem import Accumulator, Shape, Statistics
+from flash_ladder.common.scheduler import LinearScheduler, QueryTile, Tiling
+from flash_ladder.common.softmax import HUGE, LOG2_E
+from flash_ladder.hardware.fragments import WARP_ROWS
 
 TEAM = 8  # threads that share a row, reading 16 bytes each at a time
 THREADS = TEAM * WARP_ROWS  # that share a block of the accumulator
@@ -33,8 +31,8 @@ class Problem:
     LSE: cute.Tensor
     dLSE: cute.Tensor
     """Its address is 0 if there is none."""
-    statistics: scratch.Statistics
-    dQ: scratch.Accumulator | None
+    statistics: Statistics
+    dQ: Accumulator | None
 
 
 def configure(spec: Spec) -> Config:
@@ -43,14 +41,18 @@ def configure(spec: Spec) -> Config:
 
 @cute.jit
 def launch(cfg: Config, problem: Problem, stream: CUstream) -> None:
-    order = InOrder(Tiling.queries(problem.shape, cfg.tile_q))
-    kernel(cfg, problem, order).launch(grid=order.count, block=TEAM * cfg.tile_q, stream=stream)
+    scheduler = LinearScheduler(Tiling.queries(problem.shape, cfg.tile_q))
+    kernel(cfg, problem, scheduler).launch(
+        grid=scheduler.count, block=TEAM * cfg.tile_q, stream=stream
+    )
 
 
 @cute.kernel
-def kernel(cfg: cutlass.Constexpr[Config], problem: Problem, order: InOrder[QueryTile]) -> None:
+def kernel(
+    cfg: cutlass.Constexpr[Config], problem: Problem, scheduler: LinearScheduler[QueryTile]
+) -> None:
     """From last to first, so that L2 still holds what the next kernel needs first."""
-    tile = order.tile(order.count - 1 - cute.arch.block_idx()[0])
+    tile = scheduler.tile(scheduler.count - 1 - cute.arch.block_idx()[0])
     thread = cute.arch.thread_idx()[0]
     block_row = tile.row + (thread >> 7) * WARP_ROWS
     if block_row < tile.q.length:
@@ -82,8 +84,8 @@ def write_statistics(problem: Problem, tile: QueryTile, row: Int32, member: Int3
     # A huge LSE has lost the digits that P is recomputed from, and would overflow it.
     saw_nothing = cute.math.abs(lse) > HUGE
     if member == 0:
-        statistics[scratch.LSE, row] = Float32(Float32.inf) if saw_nothing else lse * LOG2_E
-        statistics[scratch.SUM_ODO, row] = Float32(0.0) if saw_nothing else sum_OdO - dlse
+        statistics[Statistics.LSE, row] = Float32(Float32.inf) if saw_nothing else lse * LOG2_E
+        statistics[Statistics.SUM_ODO, row] = Float32(0.0) if saw_nothing else sum_OdO - dlse
 
 
 def _load(piece: cute.Tensor) -> cute.TensorSSA:
@@ -93,7 +95,7 @@ def _load(piece: cute.Tensor) -> cute.TensorSSA:
 
 
 @cute.jit
-def clear(dQ: scratch.Accumulator, tile: QueryTile, row: Int32, thread: Int32) -> None:
+def clear(dQ: Accumulator, tile: QueryTile, row: Int32, thread: Int32) -> None:
     block, pieces = dQ.at(tile.q, row, tile.head), WARP_ROWS * dQ.dim // 4
     target, zeros = cute.make_tensor(block, (4, pieces)), cute.make_rmem_tensor(4, Float32)
     zeros.fill(0.0)

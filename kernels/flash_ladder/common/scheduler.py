@@ -4,14 +4,118 @@ Tickets are one number, not a 3-D grid, because CUDA caps a grid's other two sid
 """
 
 from dataclasses import dataclass
-from typing import Generic, TypeVar, cast
+from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 import cutlass
 from cutlass import Boolean, Int32, cute
 
+from flash_ladder.common.mask import BlockRange, Mask
 from flash_ladder.common.problem import Shape
-from flash_ladder.common.resident import Divisor, KeyTile, QueryTile
-from flash_ladder.common.sequences import Dense
+from flash_ladder.common.seqlens import SeqlenInfo
+from flash_ladder.hardware.fragments import WARP_ROWS
+from flash_ladder.hardware.scalars import TileCoord
+
+# One CTA's piece of work: a resident tile, and the tiles that stream past it.
+
+# A GPU has no integer divider. These turn a division into a multiplication, prepared on the host.
+Divisor: TypeAlias = cute.FastDivmodDivisor
+
+
+@dataclass(frozen=True)
+class QueryTile:
+    """Some queries of one head, against all the keys that they see."""
+
+    size: cutlass.Constexpr[int]
+    row: Int32
+    head: Int32
+    head_kv: Int32
+    sequence: Int32
+    q: SeqlenInfo
+    k: SeqlenInfo
+    mask: Mask
+    block_mask: Any
+
+    @property
+    def exists(self) -> Boolean:
+        """False for the spare places among ragged sequences."""
+        return self.row < self.q.length
+
+    @property
+    def queries(self) -> TileCoord:
+        return self.q.coord(self.row, self.head)
+
+    def keys(self, key: Int32) -> TileCoord:
+        """The tile of K or V that starts at `key`."""
+        return self.k.coord(key, self.head_kv)
+
+    def row_block(self, index: Int32 | int) -> tuple[Int32, Int32]:
+        """The first query and the head of its index-th 16 rows."""
+        return self.row + WARP_ROWS * index, self.head
+
+    def block_range(self, tile_k: int) -> BlockRange:
+        if self.block_mask is not None:
+            return self.block_mask.keys_of(self, tile_k)
+        return self.mask.block_range(self.row, self.size, tile_k)
+
+
+@dataclass(frozen=True)
+class QueryBlockRange:
+    """The Q tiles that stream past a key tile: each one for every head that shares those keys.
+
+    So one CTA sums dK and dV over the whole group, and they need no atomics. The rows go from
+    first to last: under a causal mask that keeps the CTAs from all adding to the same rows of dQ.
+    """
+
+    rows: BlockRange
+    head_kv: Int32
+    group: Divisor
+
+    @property
+    def count(self) -> Int32:
+        return self.rows.count * self.group.divisor
+
+    def at(self, step: Int32 | int) -> tuple[Int32, Int32]:
+        """The first query and the head of the tile that is visited at `step`."""
+        nth, member = divmod(Int32(step), self.group)
+        row = self.rows.start(self.rows.count - 1 - nth)
+        return row, self.head_kv * self.group.divisor + member
+
+    def is_partial(self, step: Int32 | int) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class KeyTile:
+    """Some keys of one KV head, against all the queries that see them."""
+
+    size: cutlass.Constexpr[int]
+    key: Int32
+    head_kv: Int32
+    group: Divisor
+    sequence: Int32
+    q: SeqlenInfo
+    k: SeqlenInfo
+    mask: Mask
+    block_mask: Any
+
+    @property
+    def exists(self) -> Boolean:
+        return self.key < self.k.length
+
+    @property
+    def keys(self) -> TileCoord:
+        return self.k.coord(self.key, self.head_kv)
+
+    @property
+    def transposed_mask(self) -> Mask:
+        return self.mask.transposed(self.q.length)
+
+    def block_range(self, tile_q: int) -> QueryBlockRange:
+        if self.block_mask is not None:
+            return self.block_mask.queries_of(self, tile_q)
+        rows = self.transposed_mask.block_range(self.key, self.size, tile_q)
+        return QueryBlockRange(rows, self.head_kv, self.group)
+
 
 Tile = TypeVar("Tile", QueryTile, KeyTile)
 
@@ -57,7 +161,7 @@ class Tiling(Generic[Tile]):
         group, head = divmod(line, self.heads)
         side = shape.keys if self.of_keys else shape.queries
         sequence, index = side.locate(group, place, self.size)
-        q, k = shape.queries.span(sequence), shape.keys.span(sequence)
+        q, k = shape.queries.info(sequence), shape.keys.info(sequence)
         start, mask = index * self.size, shape.window.over(q.length, k.length)
         seen = sequence, q, k, mask, shape.block_mask
         if self.of_keys:
@@ -69,7 +173,7 @@ class Tiling(Generic[Tile]):
 
 
 @dataclass(frozen=True)
-class InOrder(Generic[Tile]):
+class LinearScheduler(Generic[Tile]):
     """Head by head, and each head from its first tile to its last."""
 
     tiling: Tiling[Tile]
@@ -78,12 +182,12 @@ class InOrder(Generic[Tile]):
     def count(self) -> Int32:
         return self.tiling.count
 
-    def tile(self, ticket: Int32) -> Tile:
-        return self.tiling.tile(*divmod(ticket, self.tiling.per_line))
+    def tile(self, work_id: Int32) -> Tile:
+        return self.tiling.tile(*divmod(work_id, self.tiling.per_line))
 
 
 @dataclass(frozen=True)
-class LongestFirst(Generic[Tile]):
+class LptScheduler(Generic[Tile]):
     """Under a causal mask, late queries and early keys make the longest tiles. They go first.
 
     Two aims pull apart here. L2 wants the running CTAs to share K and V, which means finishing
@@ -101,7 +205,7 @@ class LongestFirst(Generic[Tile]):
     TAIL_WAVES = 3
 
     @classmethod
-    def of(cls, tiling: Tiling[Tile]) -> "LongestFirst[Tile]":
+    def of(cls, tiling: Tiling[Tile]) -> "LptScheduler[Tile]":
         tail_tiles = cls.TAIL_WAVES * tiling.shape.sm_count
         tail_lines = cute.ceil_div(tail_tiles, tiling.per_line.divisor)
         return cls(tiling, Divisor(cutlass.min(tail_lines, tiling.lines)))
@@ -110,26 +214,26 @@ class LongestFirst(Generic[Tile]):
     def count(self) -> Int32:
         return self.tiling.count
 
-    def tile(self, ticket: Int32) -> Tile:
-        line, rank = self._place(ticket)
+    def tile(self, work_id: Int32) -> Tile:
+        line, rank = self._place(work_id)
         place = rank if self.tiling.of_keys else self.tiling.per_line.divisor - 1 - rank
         return self.tiling.tile(line, place)
 
     @property
     def has_spares(self) -> bool:
         """Ragged sequences leave some tickets without a tile."""
-        return not isinstance(self.tiling.shape.queries, Dense)
+        return self.tiling.shape.queries.is_varlen
 
-    def is_spare(self, ticket: Int32) -> Boolean:
+    def is_spare(self, work_id: Int32) -> Boolean:
         if not self.has_spares:
             return Boolean(False)
-        return (ticket < self.count) & ~self.tile(cutlass.min(ticket, self.count - 1)).exists
+        return (work_id < self.count) & ~self.tile(cutlass.min(work_id, self.count - 1)).exists
 
     @cute.jit
-    def _place(self, ticket: Int32) -> tuple[Int32, Int32]:
+    def _place(self, work_id: Int32) -> tuple[Int32, Int32]:
         per_line, front_lines = self.tiling.per_line, self.tiling.lines - self.tail_lines.divisor
-        line, rank = divmod(ticket, per_line)
+        line, rank = divmod(work_id, per_line)
         if line >= front_lines:
-            rank, line = divmod(ticket - front_lines * per_line.divisor, self.tail_lines)
+            rank, line = divmod(work_id - front_lines * per_line.divisor, self.tail_lines)
             line += front_lines
         return line, rank

@@ -4,21 +4,97 @@ For each row it keeps the largest score so far and the sum of `2 ** (score - tha
 a tile raises the maximum, everything summed under the old one shrinks by the same factor.
 
 Any number would do in place of the maximum, since it cancels in `O / sum`; it is there to keep
-the exponentials in range. So with `Config.slack` it is raised only when it has fallen far behind,
+the exponentials in range. So with `Config.rescale_threshold` it is raised only when it has fallen far behind,
 and most steps need neither touch O nor ask the other lanes for their maxima.
 """
 
+import math
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, cute
 from cutlass.cute.math import RoundingMode
 
-from flash_ladder.common import fragments
 from flash_ladder.common.config import Config
 from flash_ladder.common.mask import Mask
-from flash_ladder.common.scores import HUGE, LN_2, LOG2_E, Scores, exp2
+from flash_ladder.hardware import fragments
+from flash_ladder.hardware.scalars import select
+
+# From `Q K^T` to the exponent of P: the scale, the softcap, the mods, and base 2.
+
+LOG2_E = math.log2(math.e)
+LN_2 = math.log(2)
+HUGE = 2.0**22  # from here on, fp32 numbers are at least 0.5 apart
+
+
+def exp2(x: Float32) -> Float32:
+    """One instruction, good to two units in the last place."""
+    return cute.math.exp2(x, approx=True, ftz=True)
+
+
+@dataclass(frozen=True)
+class Scores:
+    cfg: cutlass.Constexpr[Config]
+    scale: Float32
+    softcap: Float32
+    mods: Any = None
+    """The caller's `score_mod` and masks, as a `features.score_mod.Mods`."""
+
+    def at(self, **place: Any) -> "Scores":
+        """Tell the mods, if there are any, where the next fragment lies. See `Mods`."""
+        return self if self.mods is None else replace(self, mods=replace(self.mods, **place))
+
+    @property
+    def has_score_mod(self) -> bool:
+        return self.mods is not None and self.mods.has("score")
+
+    def prepare(self, S: cute.Tensor) -> Float32:
+        """Change S in place, and return a factor such that `2 ** (S * factor)` is `e ** score`.
+
+        The factor is left to the caller, who gets it for free in the FMA before each exponential.
+        """
+        factor = self._scale_and_cap(S)
+        if self.mods is not None:
+            if self.mods.has("score"):
+                self.mods.change_scores(S, factor)
+                factor = Float32(1.0)
+            self.mods.hide(S)
+        return factor * LOG2_E
+
+    def _scale_and_cap(self, S: cute.Tensor) -> Float32:
+        if self.cfg.has("softcap"):
+            inner, values = self.scale / self.softcap, fragments.flat(S)
+            for i in range(cute.size(values)):
+                values[i] = cute.math.tanh(values[i] * inner, approx=True)
+            return self.softcap
+        if self.cfg.has("any_scale"):
+            # Softmax masks S and takes its maximum before the factor, which must keep the order.
+            fragments.scale(S, self.scale)
+            return Float32(1.0)
+        return self.scale
+
+    def times_slope(self, P: cute.Tensor, S: cute.Tensor) -> cute.Tensor:
+        """P times the softcap's and `score_mod`'s derivatives, from `probabilities`' S."""
+        if self.mods is not None:
+            scale = self._scale_and_cap(S)
+            if self.mods.has("slope"):
+                # Where P is masked, the mod may have been given indices that it was not meant for.
+                P = _each(
+                    lambda p, slope: select(p == 0, p, p * slope), P, self.mods.slopes(S, scale)
+                )
+        if self.cfg.has("softcap"):
+            P = _each(lambda p, tanh: p * (1.0 - tanh * tanh), P, S)
+        return P
+
+
+def _each(combine: fragments.Combine, A: cute.Tensor, B: cute.Tensor) -> cute.Tensor:
+    result = cute.make_rmem_tensor_like(A)
+    for i in range(cute.size(A)):
+        result[i] = combine(A[i], B[i])
+    return result
+
 
 # The maximum of a row that has seen no key. It is finite, because -inf - -inf would be NaN.
 NO_MAX = -3.4028234663852886e38
@@ -32,16 +108,16 @@ class Softmax:
     """Scale included, in multiples of `unit`."""
     row_sum: cute.Tensor
     """Over this thread's columns alone. The quad's four parts meet once, in `finish`."""
-    shrink: cute.Tensor
+    row_scale: cute.Tensor
     """What the last `step` multiplied the old sum by, and `rescale` still owes to O."""
 
     @staticmethod
     def start(scores: Scores) -> "Softmax":
         rows = scores.cfg.warp_rows // 8
-        row_max, row_sum, shrink = (cute.make_rmem_tensor(rows, Float32) for _ in range(3))
+        row_max, row_sum, row_scale = (cute.make_rmem_tensor(rows, Float32) for _ in range(3))
         row_max.fill(NO_MAX)
         row_sum.fill(0.0)
-        return Softmax(scores.cfg, scores, row_max, row_sum, shrink)
+        return Softmax(scores.cfg, scores, row_max, row_sum, row_scale)
 
     @property
     def unit(self) -> float:
@@ -53,8 +129,8 @@ class Softmax:
         return LOG2_E if self.scores.has_score_mod else 1.0
 
     @property
-    def slack(self) -> float:
-        return self.cfg.slack / self.unit
+    def rescale_threshold(self) -> float:
+        return self.cfg.rescale_threshold / self.unit
 
     @property
     def lift(self) -> float:
@@ -73,14 +149,14 @@ class Softmax:
         my_max, subtracted = (cute.make_rmem_tensor(rows, Float32) for _ in range(2))
         for r in cutlass.range_constexpr(rows):
             my_max[r] = fragments.along_row(S, r, cute.arch.fmax)
-            subtracted[r], self.shrink[r] = self.row_max[r], Float32(1.0)
+            subtracted[r], self.row_scale[r] = self.row_max[r], Float32(1.0)
 
         if self.is_behind(my_max, scale):
             for r in cutlass.range_constexpr(rows):
                 old_max = self.row_max[r]
                 tile_max = _rounded_product(fragments.across_quad(my_max[r], cute.arch.fmax), scale)
                 subtracted[r] = self.row_max[r] = self.next_max(r, old_max, tile_max)
-                self.shrink[r] = self._exp(old_max - self.row_max[r])
+                self.row_scale[r] = self._exp(old_max - self.row_max[r])
             if cutlass.const_expr(not self.scores.has_score_mod):
                 self.subtract_if_huge(S, scale, subtracted)
 
@@ -88,11 +164,11 @@ class Softmax:
             for c in cutlass.range_constexpr(columns):
                 S[r, c] = self._exp(cute.math.fma(S[r, c], scale, -subtracted[r]))
             tile_sum = fragments.along_row(S, r, operator.add)
-            self.row_sum[r] = cute.math.fma(self.row_sum[r], self.shrink[r], tile_sum)
+            self.row_sum[r] = cute.math.fma(self.row_sum[r], self.row_scale[r], tile_sum)
 
     def is_behind(self, my_max: cute.Tensor, scale: Float32) -> Boolean | bool:
         """Whether any row of this warp needs a new maximum, or has a huge one."""
-        if self.cfg.slack == 0:
+        if self.cfg.rescale_threshold == 0:
             return True
         needs = Boolean(False)
         for r in range(cute.size(my_max)):
@@ -105,8 +181,8 @@ class Softmax:
         return self.lifted(tile_max) if self._exceeds(tile_max, old_max) else old_max
 
     def _exceeds(self, tile_max: Float32, old_max: Float32) -> Boolean:
-        """A difference is exact where `old_max + slack` could round up, and let P overflow."""
-        return self.lifted(tile_max) - old_max > self.slack
+        """A difference is exact where `old_max + rescale_threshold` could round up, and let P overflow."""
+        return self.lifted(tile_max) - old_max > self.rescale_threshold
 
     def lifted(self, maximum: Float32) -> Float32:
         """What to subtract so that the largest P is `2 ** lift`, and after rounding is no more."""
@@ -143,24 +219,24 @@ class Softmax:
     @cute.jit
     def rescale(self, O: cute.Tensor) -> None:
         """Bring O, which was summed under the old maximum, to the new one."""
-        if cutlass.const_expr(self.cfg.slack == 0):
-            fragments.scale_rows(O, self.shrink)
+        if cutlass.const_expr(self.cfg.rescale_threshold == 0):
+            fragments.scale_rows(O, self.row_scale)
         else:
-            least = self.shrink[0]
-            for r in cutlass.range_constexpr(1, cute.size(self.shrink)):
-                least = cute.arch.fmin(least, self.shrink[r])
+            least = self.row_scale[0]
+            for r in cutlass.range_constexpr(1, cute.size(self.row_scale)):
+                least = cute.arch.fmin(least, self.row_scale[r])
             if cute.arch.vote_any_sync(least < 1.0):
-                fragments.scale_rows(O, self.shrink)
+                fragments.scale_rows(O, self.row_scale)
 
     def add_sink(self, O: cute.Tensor, logit: Float32) -> None:
         """A sink is one more key, whose score is `logit` and whose value is zero."""
         logit = _rounded_product(logit, Float32(LOG2_E / self.unit))
         for r in range(cute.size(self.row_max)):
             row_max = cute.arch.fmax(self.row_max[r], logit)
-            self.shrink[r] = self._exp(self.row_max[r] - row_max)
+            self.row_scale[r] = self._exp(self.row_max[r] - row_max)
             share = self._exp(logit - row_max) / fragments.QUAD
-            self.row_max[r], self.row_sum[r] = row_max, self.row_sum[r] * self.shrink[r] + share
-        fragments.scale_rows(O, self.shrink)
+            self.row_max[r], self.row_sum[r] = row_max, self.row_sum[r] * self.row_scale[r] + share
+        fragments.scale_rows(O, self.row_scale)
 
     @cute.jit
     def finish(self, O: cute.Tensor) -> cute.Tensor:

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-import flash_ladder
 import flash_oracle
+from flash_ladder import api
 from flash_ladder.huggingface import hooks, layer, masks
 
 __all__ = ["register"]
@@ -23,7 +23,7 @@ def register(*, oracle: bool = False) -> str:
         import transformers
     except ImportError as error:
         raise ImportError("transformers is missing: install flash-ladder[transformers]") from error
-    name, attention = (hooks.ORACLE, _oracle) if oracle else (hooks.KERNELS, flash_ladder.attention)
+    name, attention = (hooks.ORACLE, _oracle) if oracle else (hooks.KERNELS, api.attention)
     # A route depends on the mask's values, so compiled models run these two eagerly.
     attend = torch.compiler.disable(functools.partial(layer.attend, attention))
     transformers.AttentionInterface.register(name, attend)

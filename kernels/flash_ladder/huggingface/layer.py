@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash_ladder.dense_mask import Route
 from flash_ladder.errors import UnsupportedError
 from flash_ladder.huggingface import masks, packing, refusals
+from flash_ladder.huggingface.dense_mask import Route
 from flash_ladder.huggingface.hooks import PACKING_ARGUMENTS
 from flash_ladder.huggingface.pattern import Pattern
 

@@ -1,1 +1,1 @@
-"""From a spec to a launch: compile, cache, bundle, load. Only `compiler` needs the DSL."""
+"""From a call of `attention` to its launches: parse, check, plan, launch. This needs no DSL."""

@@ -5,7 +5,7 @@ import functools
 
 import torch
 
-from flash_ladder.abi import REPORTED_TABLES
+from flash_ladder.abi import REPORTED_TABLES, Address
 from flash_ladder.errors import BadTableError
 
 _OFFSETS = "{table}[{place}] is {entry}, but offsets must rise from 0 to at most the rows of "
@@ -38,9 +38,9 @@ def _pinned() -> torch.Tensor:
     return memory
 
 
-def log_address() -> int:
+def log_address() -> Address:
     """Where kernels write their notes. Every GPU reaches pinned memory at the host's address."""
-    return _pinned().data_ptr()
+    return Address(_pinned().data_ptr())
 
 
 def raise_bad_tables() -> None:

@@ -8,19 +8,30 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from flash_ladder.runtime import bad_tables, loader, tensors, torch_internals
-from flash_ladder.runtime.options import NO_TABLES, Tables
+from flash_ladder import torch_internals
+from flash_ladder.abi import (
+    DESCALES,
+    E4M3,
+    NULL,
+    Address,
+    Scalars,
+    SideScalars,
+    Spec,
+    WithExtras,
+)
+from flash_ladder.compiling import loader
+from flash_ladder.mods.program import BLOCK_MASK
+from flash_ladder.runtime import bad_tables, tensors
+from flash_ladder.runtime.options import NO_TABLES, TABLES, Tables
 from flash_ladder.runtime.plan import Plan
 from flash_ladder.runtime.serving import Serving
-from flash_ladder.runtime.spec import E4M3, Spec
 from flash_ladder.runtime.tensors import address
 from flash_oracle.precision import Precision
 
 _BLOCK = 16  # the backward's scratch pads each sequence to this many rows
 _E4M3_TILE = 128
 _TMEM = (128, 512)
-_IN_EVERY_CALL = 5  # the first of the tables. Only some kernels take the rest.
-_NO_ADDRESSES = (0,) * (1 + _IN_EVERY_CALL)
+_BY_ADDRESS = [name for name in TABLES if name in Scalars._fields]
 
 
 def run(spec: Spec, device: int, *arguments: object) -> None:
@@ -33,7 +44,7 @@ def _converted(table: Tensor) -> Tensor:
     return table.float().contiguous() if table.is_floating_point() else tensors.indices(table)
 
 
-class Call:
+class Launcher:
     """A plan with its tensors, in the form that the kernels take."""
 
     def __init__(
@@ -47,60 +58,68 @@ class Call:
         )
         if plan.needs_room:
             self.q, self.k, self.v = map(tensors.with_room, (self.q, self.k, self.v))
-        self.tables, addresses = tables, _NO_ADDRESSES
-        if tables is not NO_TABLES:
-            converted: list[Any] = [t if t is None else _converted(t) for t in tables[:-1]]
-            self.tables = Tables(*converted)._replace(captured=tables.captured)
-            addresses = bad_tables.log_address(), *map(address, converted[:_IN_EVERY_CALL])
-        self._checked: Tensor | None = None
         self.sm_count, self._scratch = _card(self.device, traced)
         if plan.tmem_slabs:
             self._scratch = q.new_empty((plan.tmem_slabs, *_TMEM), dtype=torch.float32)
-        # In the order of `common.entry.Call`.
-        self.numbers = (*plan.numbers, self.sm_count, self._scratch.data_ptr(), *addresses)
+        found: dict[str, Any] = {"sm_count": self.sm_count, "counter": self._scratch.data_ptr()}
+        if tables is not NO_TABLES:
+            converted: list[Any] = [t if t is None else _converted(t) for t in tables[:-1]]
+            tables = Tables(*converted)._replace(captured=tables.captured)
+            found |= {name: address(getattr(tables, name)) for name in _BY_ADDRESS}
+            found["error_log"] = bad_tables.log_address()
+        self.tables, self.scalars = tables, plan.scalars._replace(**found)
+        self._checked: Tensor | None = None
 
     def launch(self, spec: Spec, *arguments: object) -> None:
         run(spec, self.device, *arguments)
 
     def check_seqlens(self, result: Tensor, of_keys: bool, lse: Tensor | None = None) -> None:
         """Fill the result's unused rows. From now on, kernels get the checked lengths."""
-        plan, tables = self.plan, self.tables
-        if not (plan.batch and result.numel()):
+        if not (self.plan.batch and result.numel()):
             return
         if self._checked is None:
-            self._checked = result.new_empty((4, plan.batch + 1), dtype=torch.int32)
-        given = tables.cu_seqlens_q, tables.cu_seqlens_k, tables.seqused_q, tables.seqused_k
-        checked = [self._checked.data_ptr() + 4 * (plan.batch + 1) * i for i in range(4)]
-        checked[:2] = (0 if given[i] is None else checked[i] for i in range(2))
+            self._checked = result.new_empty((4, self.plan.batch + 1), dtype=torch.int32)
+        tables, first, step = self.tables, self._checked.data_ptr(), 4 * (self.plan.batch + 1)
         pages = 1 if tables.page_table is None else tables.page_table.shape[1]
-        extents = self.q.shape[1], self.k.shape[1] * pages
-        # In the order of `common.entry.Seqlens`.
-        sides = [(extents[i], *map(address, given[i::2]), *checked[i::2]) for i in range(2)]
-        self.numbers = (*self.numbers[:-4], *checked)
+
+        def side(extent: int, offsets: Tensor | None, used: Tensor | None, at: int) -> SideScalars:
+            checked_offsets = NULL if offsets is None else Address(at)
+            return SideScalars(
+                extent, address(offsets), address(used), checked_offsets, Address(at + step)
+            )
+
+        q = side(self.q.shape[1], tables.cu_seqlens_q, tables.seqused_q, first)
+        k = side(self.k.shape[1] * pages, tables.cu_seqlens_k, tables.seqused_k, first + 2 * step)
+        self.scalars = self.scalars._replace(
+            cu_seqlens_q=q.checked_offsets,
+            cu_seqlens_k=k.checked_offsets,
+            seqused_q=q.checked_used,
+            seqused_k=k.checked_used,
+        )
         bits = result.view(torch.int16)
-        self.launch(plan.check_seqlens, bits, int(of_keys), address(lse), *sides, self.numbers)
+        self.launch(self.plan.check_seqlens, bits, int(of_keys), address(lse), q, k, self.scalars)
 
-    def last_argument(self, spec: Spec) -> tuple[Any, ...]:
-        """A stage's numbers, and beside them its `Spec.extras` if it has any."""
-        tables, extras = self.tables, list[Tensor]()
-        if spec.dtype == E4M3:
-            extras += map(self.descale, (tables.q_descale, tables.k_descale, tables.v_descale))
-            extras.append(self._room_for_V(spec))
-        if "paged" in spec.traits and tables.page_table is not None:
-            extras.append(tensors.table(tables.page_table))
-        if tables.captured:
-            read, each = len(spec.program.tables), (self.plan.batch, self.q.shape[2])
-            extras += map(tensors.table, tables.captured[:read])
-            lists = [tensors.table(t, torch.int32) for t in tables.captured[read:-1]]
-            extras += (t.expand(*each, *t.shape[2:]) for t in lists)
-            extras += tables.captured[-1:] if lists else ()  # the block mask's lengths
-        return (self.numbers, tuple(extras)) if extras else self.numbers
+    def last_argument(self, spec: Spec) -> Scalars | WithExtras:
+        """A stage's scalars, and beside them its `Spec.extras` if it has any."""
+        if self.tables is NO_TABLES and spec.dtype != E4M3:
+            return self.scalars
+        captured = dict(zip(spec.captured, self.tables.captured, strict=True))
+        extras = tuple(self._extra(spec, name, captured) for name in spec.extras)
+        return WithExtras(self.scalars, extras) if extras else self.scalars
 
-    def _room_for_V(self, spec: Spec) -> Tensor:
-        """For `sm90.arrange`: whole tiles, and a spare one for each sequence."""
-        entries, rows, heads, _ = self.k.shape
-        tiles = entries * rows // _E4M3_TILE + self.plan.batch
-        return self.k.new_empty((heads, tiles, spec.head_dim_v * _E4M3_TILE), dtype=torch.uint8)
+    def _extra(self, spec: Spec, name: str, captured: dict[str, Tensor]) -> Tensor:
+        if name in DESCALES:
+            return self.descale(getattr(self.tables, name))
+        if name == "room_for_V":  # whole tiles, and a spare one for each sequence
+            entries, rows, heads, _ = self.k.shape
+            tiles = entries * rows // _E4M3_TILE + self.plan.batch
+            return self.k.new_empty((heads, tiles, spec.head_dim_v * _E4M3_TILE), dtype=torch.uint8)
+        if name == "seq_lengths":
+            return captured[name]
+        if name in BLOCK_MASK:
+            given = tensors.table(captured[name], torch.int32)
+            return given.expand(self.plan.batch, self.q.shape[2], *given.shape[2:])
+        return tensors.table(captured[name] if name in captured else getattr(self.tables, name))
 
     def descale(self, given: Tensor | None) -> Tensor:
         """A contiguous one for each sequence and KV head."""
@@ -118,7 +137,7 @@ class Scratch(NamedTuple):
     accumulator: Tensor | None
 
 
-def forward(call: Call, into: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def forward(call: Launcher, into: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """`into` is the caller's own tensor for out."""
     plan, q, tables = call.plan, call.q, call.tables
     out = tensors.to_write(into, q, plan.forward.head_dim_v, Precision.of(q).result)
@@ -135,7 +154,7 @@ def forward(call: Call, into: Tensor | None = None) -> tuple[Tensor, Tensor]:
     else:
         out.zero_()
         lse[:] = -math.inf if tables.sink is None or not plan.batch else tables.sink[:, None]
-        if plan.ragged:
+        if plan.varlen:
             call.check_seqlens(out, of_keys=False, lse=lse)
     return tensors.delivered(out, into, plan.result_shapes[0]), lse
 
@@ -145,7 +164,7 @@ def _needs_check(tables: Tables) -> bool:
     return not (tables.cu_seqlens_q is tables.cu_seqlens_k is tables.seqused_q is None)
 
 
-def _serve(call: Call, serving: Serving, out: Tensor, lse: Tensor) -> None:
+def _serve(call: Launcher, serving: Serving, out: Tensor, lse: Tensor) -> None:
     q, tables, (entries, rows, heads, dim) = call.q, call.tables, out.shape
     parts = serving.parts(call.plan.forward.arch, call.sm_count)
     # With one part these go unused.
@@ -158,16 +177,19 @@ def _serve(call: Call, serving: Serving, out: Tensor, lse: Tensor) -> None:
         filled, filled_lse = (partial_out, partial_lse) if parts.total > 1 else (out, lse)
         call.check_seqlens(filled, of_keys=False, lse=filled_lse)
 
-    descales = [t if t is None else call.descale(t) for t in (tables.k_descale, tables.v_descale)]
-    addresses = map(address, (tables.page_table, *descales))
-    # In the order of `sm120.entry.Cache`.
-    cache = (*addresses, serving.pages, serving.page_shift, serving.capacity, *parts)
+    given = tables.k_descale, tables.v_descale
+    k_descale, v_descale = (each if each is None else call.descale(each) for each in given)
+    cache = serving.scalars(parts)._replace(
+        page_table=address(tables.page_table),
+        k_descale=address(k_descale),
+        v_descale=address(v_descale),
+    )
     k, v = call.k.view(q.dtype), call.v.view(q.dtype)
-    call.launch(call.plan.forward, q, k, v, out, lse, partial_out, partial_lse, cache, call.numbers)
+    call.launch(call.plan.forward, q, k, v, out, lse, partial_out, partial_lse, cache, call.scalars)
 
 
 def backward(
-    call: Call,
+    call: Launcher,
     out: Tensor,
     lse: Tensor,
     dout: Tensor,
@@ -186,7 +208,7 @@ def backward(
         gradient = tensors.to_write(into[index], like, like.shape[-1], like.dtype)
         if not has_work:
             gradient.zero_()
-        if plan.ragged:
+        if plan.varlen:
             call.check_seqlens(gradient, of_keys=index > 0)
         return gradient
 
@@ -209,14 +231,16 @@ def backward(
     return dq, dk, dv, dsink
 
 
-def preprocess(call: Call, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None) -> Scratch:
+def preprocess(
+    call: Launcher, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None
+) -> Scratch:
     plan, (entries, rows, heads, dim) = call.plan, call.q.shape
     packed = call.tables.cu_seqlens_q is not None
     blocks = rows // _BLOCK + plan.batch if packed else -(-rows // _BLOCK)
     statistics = lse.new_empty((entries, heads, 2, blocks * _BLOCK))
     if plan.needs_room:
         statistics = tensors.with_room(statistics)
-    if plan.ragged and call.tables.sink is not None:
+    if plan.varlen and call.tables.sink is not None:
         statistics.zero_()  # the sink's gradient sums over the gaps between sequences too
     accumulator = (
         lse.new_empty((entries, heads, blocks, _BLOCK * dim)) if plan.accumulates else None
@@ -225,13 +249,13 @@ def preprocess(call: Call, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor 
     dlse = None if dlse is None else dlse.float().contiguous()
     out, dout = (tensors.rows(each, plan.preprocess.head_dim_v) for each in (out, dout))
     call.launch(
-        plan.preprocess, out, dout, lse, address(dlse), statistics, accumulator, call.numbers
+        plan.preprocess, out, dout, lse, address(dlse), statistics, accumulator, call.scalars
     )
     return Scratch(statistics, accumulator)
 
 
-def convert_dq(call: Call, accumulator: Tensor, dq: Tensor) -> Tensor:
-    call.launch(call.plan.convert_dq, accumulator, dq, call.numbers)
+def convert_dq(call: Launcher, accumulator: Tensor, dq: Tensor) -> Tensor:
+    call.launch(call.plan.convert_dq, accumulator, dq, call.scalars)
     return dq
 
 

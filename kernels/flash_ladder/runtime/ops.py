@@ -11,22 +11,13 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from flash_ladder import torch_internals
 from flash_ladder.errors import UnsupportedError
-from flash_ladder.runtime import launch, plan, shapes, shortcuts, torch_internals, transforms
+from flash_ladder.runtime import launch, plan, shapes, shortcuts, transforms
 from flash_ladder.runtime.bad_tables import raise_bad_tables
-from flash_ladder.runtime.options import NO_TABLES, Options, Tables, parse
+from flash_ladder.runtime.options import NO_TABLES, SCHEMA, Options, Tables, parse, unflatten
 from flash_oracle.precision import Precision
 
-# After the tensors that each takes, both operators take `*Tables` and then `*Options`.
-REST = (
-    "Tensor? sink, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, "
-    "Tensor? seqused_q, Tensor? seqused_k, "
-    "Tensor? page_table, Tensor? k_descale, Tensor? v_descale, "
-    "Tensor? q_descale, Tensor[] captured, "
-    "str? forward, str? backward, SymInt left, SymInt right, bool bottom_right, "
-    "float? scale, float softcap, bool deterministic, "
-    "bool stand_in, int num_splits, bool quantize_q, str mods"
-)
 _TABLES = len(NO_TABLES)
 
 
@@ -69,7 +60,7 @@ def eager(
     planned = plan.get(q, k, v, tables, options, backward)
 
     def run(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        call = launch.Call(planned, q, k, v, tables)
+        call = launch.Launcher(planned, q, k, v, tables)
         results = launch.forward(call)
         shortcuts.remember(key, call, options, (q, k, v), results)
         return results
@@ -89,27 +80,22 @@ def _backward(
     traced: bool = True,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     tables, options = unflatten(rest)
-    call = launch.Call(plan.get(q, k, v, tables, options, True), q, k, v, tables, traced)
+    call = launch.Launcher(plan.get(q, k, v, tables, options, True), q, k, v, tables, traced)
     dq, dk, dv, dsink = launch.backward(call, out, lse, dout, dlse)
     dsink = q.new_empty(0) if dsink is None else dsink.to(tables.sink)
     return dq, dk, dv, dsink
 
 
-def unflatten(rest: tuple[Any, ...]) -> tuple[Tables, Options]:
-    used = rest[_TABLES - 1] or any(table is not None for table in rest[: _TABLES - 1])
-    return Tables(*rest[:_TABLES]) if used else NO_TABLES, Options(*rest[_TABLES:])
-
-
 @torch.library.custom_op(
     "flash_ladder::forward",
     mutates_args=(),
-    schema=f"(Tensor q, Tensor k, Tensor v, {REST}) -> (Tensor, Tensor)",
+    schema=f"(Tensor q, Tensor k, Tensor v, {SCHEMA}) -> (Tensor, Tensor)",
 )
 def forward_op(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     raise_bad_tables()
     tables, options = unflatten(rest)
     planned = plan.get(q, k, v, tables, options, backward=False)
-    return launch.forward(launch.Call(planned, q, k, v, tables, traced=True))
+    return launch.forward(launch.Launcher(planned, q, k, v, tables, traced=True))
 
 
 backward_op = torch.library.custom_op(
@@ -117,7 +103,7 @@ backward_op = torch.library.custom_op(
     _backward,
     mutates_args=(),
     schema="(Tensor dout, Tensor? dlse, Tensor out, Tensor lse, Tensor q, Tensor k, Tensor v, "
-    f"{REST}) -> (Tensor, Tensor, Tensor, Tensor)",
+    f"{SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
 )
 
 

@@ -1,18 +1,20 @@
-"""The keyword options of `attention`, checked and put in one form.
+"""The keyword options of `attention`, each declared once: in `Tables`, or in `Options`.
 
-`torch.compile` traces `parse`, so it is written in plain Python.
+The operators' schemas, the accepted names and the numbers that kernels get all derive from those
+two. `torch.compile` traces `parse`, so it is written in plain Python.
 """
 
 import difflib
 import numbers
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from flash_ladder import torch_internals
 from flash_ladder.ladder import MODS, either
-from flash_ladder.runtime import torch_internals, tracing
+from flash_ladder.mods import tracing
 
 UNBOUNDED = 2**29
 """A side of the window that is further than any two rows are apart."""
@@ -20,6 +22,35 @@ UNBOUNDED = 2**29
 MOST_SPLITS = 128  # the kernels multiply this by a number of tiles, in int32
 
 _LARGEST = 1e38  # kernels hold scale * log2(e) in fp32
+
+
+def _flag(name: str, value: Any) -> bool:
+    if value not in (False, True):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def _number(name: str, value: Any) -> float:
+    if not isinstance(value, (float, numbers.Real)):
+        raise TypeError(f"{name} must be a float, not {type(value).__name__}")
+    number = float(value)
+    if not -_LARGEST <= number <= _LARGEST:
+        raise ValueError(f"{name} must be finite in float32, not {value}")
+    return number
+
+
+def _positive_or_off(name: str, value: Any) -> float:
+    if (number := _number(name, value)) < 0:
+        raise ValueError(f"{name} must be positive, or 0 or None for off, not {number}")
+    return number
+
+
+def _splits(name: str, value: Any) -> int:
+    if not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an int, not {type(value).__name__}")
+    if not 1 <= int(value) <= MOST_SPLITS:
+        raise ValueError(f"{name} must be from 1 to {MOST_SPLITS}, or None, not {value}")
+    return int(value)
 
 
 class Tables(NamedTuple):
@@ -35,11 +66,15 @@ class Tables(NamedTuple):
     v_descale: Tensor | None = None
     q_descale: Tensor | None = None
     captured: Sequence[Tensor] = ()
-    """Those of the mods. The fields before this one are named in `TABLES`."""
+    """The tensors that the mods read, and then a block mask's. See `abi.Spec.captured`."""
 
 
 class Options(NamedTuple):
-    """The options that are not."""
+    """The options that are not tensors.
+
+    A field that is annotated with a function is a keyword of the same name, which that function
+    checks. Leaving it out, or giving None, gives its default. `parse` works the others out.
+    """
 
     forward: str | None
     backward: str | None
@@ -47,28 +82,64 @@ class Options(NamedTuple):
     right: int
     """The window, with `causal` folded in."""
     bottom_right: bool
-    scale: float | None
-    softcap: float
-    deterministic: bool
-    stand_in: bool
-    num_splits: int
-    """0 leaves it to the kernel."""
-    quantize_q: bool
     mods: str
-    """The text of a `program`, or nothing."""
+    """The text of a `mods.program`, or nothing."""
+    scale: Annotated[float | None, _number] = None
+    softcap: Annotated[float, _positive_or_off] = 0.0
+    deterministic: Annotated[bool, _flag] = False
+    stand_in: Annotated[bool, _flag] = False
+    num_splits: Annotated[int, _splits] = 0
+    """0 leaves it to the kernel."""
+    quantize_q: Annotated[bool, _flag] = False
 
-    @property
-    def windowed(self) -> bool:
-        return self.left != UNBOUNDED or self.right not in (0, UNBOUNDED)
+    def in_use(self) -> set[str]:
+        """The names of those that a stage must list among what it accepts."""
+        names = {name for name in _CHECKS if getattr(self, name) != self._field_defaults[name]}
+        if self.left != UNBOUNDED or self.right not in (0, UNBOUNDED):
+            names.add("window")
+        # Every stage takes a scale, and any that cannot split honours `num_splits=1`.
+        return names - {"scale", "stand_in", *["num_splits"] * (self.num_splits == 1)}
 
+
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    name: hint.__metadata__[0]
+    for name, hint in Options.__annotations__.items()
+    if hasattr(hint, "__metadata__")
+}
 
 NO_TABLES = Tables()
 TABLES = Tables._fields[:-1]
-DESCALES = ("q_descale", "k_descale", "v_descale")
 
-PLAIN = frozenset({"causal", "align", "window", "scale", "softcap", "deterministic"})
-_RARER = ("stand_in", "num_splits", "quantize_q", "check_tables", "mods", *MODS)
-_UNUSED = ("max_seqlen_q", "max_seqlen_k")  # hints that no kernel needs
+PLAIN = frozenset({"causal", "align", "window", *_CHECKS})
+"""The keywords that are plain Python values, and so can key a remembered call."""
+_OTHERS = ("check_tables", "mods", *MODS, "max_seqlen_q", "max_seqlen_k")  # no kernel needs a max
+
+_SCHEMA_TYPES: dict[Any, str] = {
+    Tensor | None: "Tensor?",
+    Sequence[Tensor]: "Tensor[]",
+    str | None: "str?",
+    str: "str",
+    float | None: "float?",
+    float: "float",
+    int: "SymInt",
+    bool: "bool",
+}
+SCHEMA = ", ".join(
+    f"{_SCHEMA_TYPES[hint.__origin__ if name in _CHECKS else hint]} {name}"
+    for name, hint in (Tables.__annotations__ | Options.__annotations__).items()
+)
+"""The options as an operator's last parameters, which `flatten` and `unflatten` fill and read."""
+
+
+def flatten(tables: Tables, options: Options) -> tuple[Any, ...]:
+    return *tables[:-1], list(tables.captured), *options
+
+
+def unflatten(flat: Sequence[Any]) -> tuple[Tables, Options]:
+    tensors, captured = flat[: len(TABLES)], flat[len(TABLES)]
+    is_used = captured or any(tensor is not None for tensor in tensors)
+    tables = Tables(*flat[: len(NO_TABLES)]) if is_used else NO_TABLES
+    return tables, Options(*flat[len(NO_TABLES) :])
 
 
 def parse(
@@ -77,32 +148,20 @@ def parse(
     """`device` is q's, where the mods' tensors must be."""
     mods, captured = _mods(given, device)
     tables = Tables(captured=captured) if captured else NO_TABLES
+    checked: dict[str, Any] = {"deterministic": torch.are_deterministic_algorithms_enabled()}
     for name, value in given.items():
         if name not in PLAIN:
             tables = _with(tables, name, value)
+        elif name in _CHECKS and value is not None:
+            checked[name] = _CHECKS[name](name, value)
 
     align = given.get("align", "bottom_right")
     if align not in ("bottom_right", "top_left"):
         raise ValueError(f"align must be 'bottom_right' or 'top_left', not {align!r}")
     left, right = _window(given.get("window"))
-    softcap = _number("softcap", given.get("softcap")) or 0.0
-    if softcap < 0:
-        raise ValueError(f"softcap must be positive, or 0 or None for off, not {softcap}")
-    deterministic = _flag("deterministic", given.get("deterministic"))
-    if deterministic is None:
-        deterministic = torch.are_deterministic_algorithms_enabled()
-    forward, backward = _stages(stage)
-    if _flag("causal", given.get("causal")):
+    if given.get("causal") is not None and _flag("causal", given["causal"]):
         right = 0
-    scale = _number("scale", given.get("scale"))
-    bottom_right = align == "bottom_right"
-    return tables, Options(
-        *(forward, backward, left, right, bottom_right, scale, softcap, deterministic),
-        stand_in=bool(_flag("stand_in", given.get("stand_in"))),
-        num_splits=_splits(given.get("num_splits")),
-        quantize_q=bool(_flag("quantize_q", given.get("quantize_q"))),
-        mods=mods,
-    )
+    return tables, Options(*_stages(stage), left, right, align == "bottom_right", mods, **checked)
 
 
 def _mods(given: Mapping[str, Any], device: torch.device | None) -> tuple[str, list[Tensor]]:
@@ -130,8 +189,8 @@ def _with(tables: Tables, name: str, value: Any) -> Tables:
         pairs = zip(Tables._fields, tables, strict=True)
         changed: list[Any] = [value if name == field else old for field, old in pairs]
         return Tables(*changed)
-    if name not in _RARER + _UNUSED:
-        names = (*sorted(PLAIN), *TABLES, *_RARER, *_UNUSED)
+    if name not in _OTHERS:
+        names = (*sorted(PLAIN), *TABLES, *_OTHERS)
         nearest = difflib.get_close_matches(name, names, n=1)
         hint = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(names)}"
         raise TypeError(f"unknown option {name!r}: {hint}")
@@ -160,32 +219,3 @@ def _window(window: Any) -> tuple[int, int]:
     if left < 0 or right < 0:
         raise ValueError(f"window={window!r} has a negative side: write None for an unbounded one")
     return left, right
-
-
-def _splits(value: Any) -> int:
-    if value is None:
-        return 0
-    if not isinstance(value, numbers.Integral):
-        raise TypeError(f"num_splits must be an int, not {type(value).__name__}")
-    if not 1 <= int(value) <= MOST_SPLITS:
-        raise ValueError(f"num_splits must be from 1 to {MOST_SPLITS}, or None, not {value}")
-    return int(value)
-
-
-def _flag(name: str, value: Any) -> bool | None:
-    if value is None:
-        return None
-    if value not in (False, True):
-        raise TypeError(f"{name} must be True or False, not {value!r}")
-    return bool(value)
-
-
-def _number(name: str, value: Any) -> float | None:
-    if value is None:
-        return None
-    if not isinstance(value, (float, numbers.Real)):
-        raise TypeError(f"{name} must be a float, not {type(value).__name__}")
-    number = float(value)
-    if not -_LARGEST <= number <= _LARGEST:
-        raise ValueError(f"{name} must be finite in float32, not {value}")
-    return number

@@ -9,14 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash_ladder import cards, ladder
+from flash_ladder import cards, dispatch, ladder
+from flash_ladder.abi import E4M3, Scalars, Spec, held
 from flash_ladder.cards import Capability
+from flash_ladder.compiling import sources
 from flash_ladder.errors import UnsupportedError
-from flash_ladder.runtime import dispatch, features, program, shapes, sources, verdicts
+from flash_ladder.mods import program
+from flash_ladder.runtime import requirements, shapes, verdicts
 from flash_ladder.runtime.options import NO_TABLES, TABLES, Options, Tables
 from flash_ladder.runtime.serving import Serving
 from flash_ladder.runtime.shapes import Meta
-from flash_ladder.runtime.spec import E4M3, Spec, held
 
 MOST_TMEM_SLABS = 4096  # of 256 KB each
 
@@ -35,9 +37,9 @@ class Plan:
     has_queries: bool
     has_keys: bool
     """TMA cannot describe an empty tensor, nor CUDA launch an empty grid."""
-    numbers: tuple[float, float, int, int, int, int]
-    """The kernels' `scale`, `softcap`, `left`, `right`, `bottom_right` and `batch`."""
-    ragged: bool
+    scalars: Scalars
+    """With no addresses yet."""
+    varlen: bool
     serving: Serving | None
     """Only for a forward stage that serves."""
     tmem_slabs: int
@@ -51,12 +53,14 @@ class Plan:
 
     @functools.cached_property
     def preprocess(self) -> Spec:
-        return self._helper(sources.PREPROCESS, ragged=self.ragged, accumulate=self.accumulates)
+        return self._helper(sources.PREPROCESS, varlen=self.varlen, accumulate=self.accumulates)
 
     @functools.cached_property
     def convert_dq(self) -> Spec:
-        in_fours = self.backward is not None and ladder.STAGES[self.backward.kernel].adds_in_fours
-        spec = self._helper(sources.CONVERT_DQ, ragged=self.ragged, in_fours=in_fours)
+        in_fours = (
+            ladder.STAGES[(self.backward or self.forward).kernel].dq is ladder.DQ.SUMMED_IN_FOURS
+        )
+        spec = self._helper(sources.CONVERT_DQ, varlen=self.varlen, in_fours=in_fours)
         return replace(spec, head_dim_v=spec.head_dim)
 
     @functools.cached_property
@@ -70,7 +74,7 @@ class Plan:
     @property
     def specs(self) -> list[Spec]:
         """Every kernel that it launches. The last is the backward's, if there is one."""
-        specs = [self.check_seqlens] * self.ragged + [self.forward]
+        specs = [self.check_seqlens] * self.varlen + [self.forward]
         if self.backward:
             specs += [self.preprocess, *[self.convert_dq] * self.accumulates, self.backward]
         return specs
@@ -146,14 +150,14 @@ def _make(
     q, k, v, tables, captured = _metas(described)
     batch = shapes.check(q, k, v, tables)
     capability = capability or capability_of(q.device)
-    needs = features.needs_of(q, k, v, tables, options, batch)
+    needs = requirements.needs_of(q, k, v, tables, options, batch)
     forward, worker = _stages(needs, capability, options, backward, barred)
     has_cache = forward.serves or "page_table" in tables
     cache = Serving.of(q, k, tables, batch, options.num_splits) if has_cache else None
     has_queries = batch * q.shape.numel() > 0
     has_keys = k.shape.numel() > 0 and (cache is None or cache.capacity > 0)
     if has_queries and has_keys:
-        lengths = features.known_lengths(q, k, tables, cache)
+        lengths = requirements.known_lengths(q, k, tables, cache)
         shapes.check_captured(program.parse(options.mods), captured, q, lengths, batch)
     if capability is None:
         raise ValueError(
@@ -162,35 +166,37 @@ def _make(
         )
 
     scale = needs.head_dim**-0.5 if options.scale is None else options.scale
-    if 0 < options.softcap < max(abs(scale), 1) * features.LEAST_POSITIVE_SCALE:
+    if 0 < options.softcap < max(abs(scale), 1) * requirements.LEAST_POSITIVE_SCALE:
         raise ValueError(f"softcap={options.softcap} is too small to divide by in float32")
-    arch, ragged = cards.arch_of(capability), bool(tables.keys() & ladder.RAGGED)
+    arch, varlen = cards.arch_of(capability), bool(tables.keys() & ladder.VARLEN)
 
     def spec(stage: ladder.Stage, traits: dict[str, bool]) -> Spec:
         dims = (-(-dim // 8) * 8 for dim in (needs.head_dim, needs.head_dim_v))
-        names = held(softcap=bool(options.softcap), **traits)
-        return Spec(stage.name, arch, needs.dtype, next(dims), next(dims), names, options.mods)
+        return Spec(
+            stage.name, arch, needs.dtype, next(dims), next(dims), held(**traits), options.mods
+        )
 
-    window = options.left, options.right, int(options.bottom_right)
     stages = list(filter(None, (forward, worker)))
-    tmem_stands_in = any(s.family == "sm100" and s.stands_in_on(capability) for s in stages)
-    in_bands = ragged or "page_table" in tables or features.packs_heads(forward, q, k)
+    tmem_stands_in = any(s.hardware.uses_tmem and s.stands_in_on(capability) for s in stages)
+    packs_gqa = varlen or "page_table" in tables or requirements.packs_heads(forward, q, k)
     return Plan(
         needs=needs,
-        forward=spec(forward, features.forward_traits(forward, needs, scale, in_bands, v_by_key)),
+        forward=spec(
+            forward, requirements.forward_traits(forward, needs, scale, packs_gqa, v_by_key)
+        ),
         backward=(
-            spec(worker, {"ragged": ragged, "accumulate": not worker.is_split}) if worker else None
+            spec(worker, requirements.backward_traits(worker, needs, varlen)) if worker else None
         ),
         result_shapes=unchecked_result_shapes(q, v),
         batch=batch,
-        numbers=(scale, options.softcap, *window, batch),
+        scalars=_scalars(options._replace(scale=scale), batch),
         has_queries=has_queries,
         has_keys=has_keys,
-        ragged=ragged,
+        varlen=varlen,
         serving=cache if forward.serves else None,
         tmem_slabs=_tmem_slabs(q, k, batch) if tmem_stands_in else 0,
         needs_room=any(
-            s.family != "sm80" and (capability >= (10, 0) or s.stands_in_on(capability))
+            s.hardware.uses_tma and (capability >= (10, 0) or s.stands_in_on(capability))
             for s in stages
         ),
     )
@@ -210,6 +216,15 @@ def _to_run(described: tuple[Any, ...], v_by_key: bool, options: Options, backwa
         if not failed:
             return planned
         barred |= failed
+
+
+def _scalars(options: Options, batch: int) -> Scalars:
+    kinds = {
+        name: kind for name, kind in Scalars.__annotations__.items() if name in Options._fields
+    }
+    return Scalars(
+        **{name: kind(getattr(options, name)) for name, kind in kinds.items()}, batch=batch
+    )
 
 
 def _stages(

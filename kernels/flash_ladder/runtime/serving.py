@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from flash_ladder import cards
+from flash_ladder.abi import NULL, CacheScalars
 from flash_ladder.errors import UnsupportedError
 from flash_ladder.runtime.options import MOST_SPLITS
 from flash_ladder.runtime.shapes import MOST_ROWS, Meta
@@ -74,3 +75,8 @@ class Serving:
         at_once = sm_count * (cards.shared_limit(arch) // (99 * 1024))
         splits = min(at_once // max(tiles, 1), self.keys // _LEAST_KEYS, MOST_SPLITS)
         return Parts(max(splits, 1), _LEAST_STEPS, teams)
+
+    def scalars(self, parts: Parts) -> CacheScalars:
+        """The kernel's numbers, with no addresses yet."""
+        sizes = {"pages": self.pages, "page_shift": self.page_shift, "capacity": self.capacity}
+        return CacheScalars(NULL, NULL, NULL, **sizes, **parts._asdict())

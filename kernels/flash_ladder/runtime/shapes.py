@@ -5,10 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from flash_ladder.abi import DESCALES
 from flash_ladder.errors import UnsupportedError
-from flash_ladder.ladder import RAGGED
-from flash_ladder.runtime.options import DESCALES, UNBOUNDED
-from flash_ladder.runtime.program import Program
+from flash_ladder.ladder import VARLEN
+from flash_ladder.mods.program import Program
+from flash_ladder.runtime.options import UNBOUNDED
 
 MOST_ROWS = UNBOUNDED // 2  # kernels add a few lengths together in int32
 
@@ -129,7 +130,7 @@ def _sequences(side: str, tensor: Meta, tables: dict[str, Meta]) -> int:
     if used and used.shape[0] != batch:
         raise ValueError(f"seqused_{side} has {used.shape[0]} entries for {batch} sequences")
     # Ragged kernels number the rows of all sequences together.
-    rows = tensor.shape[-3] * (batch if tables.keys() & set(RAGGED) and not offsets else 1)
+    rows = tensor.shape[-3] * (batch if tables.keys() & set(VARLEN) and not offsets else 1)
     if rows >= MOST_ROWS:
         raise ValueError(f"{side} has {rows} rows, and must have under {MOST_ROWS}")
     return batch

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash_ladder.runtime import loader, tensors
-from flash_ladder.runtime import torch_internals as internals
-from flash_ladder.runtime.launch import Call
+from flash_ladder import torch_internals as internals
+from flash_ladder.compiling import loader
+from flash_ladder.runtime import tensors
+from flash_ladder.runtime.launch import Launcher
 from flash_ladder.runtime.options import NO_TABLES, PLAIN, Options
 
 _MOST = 1024
@@ -29,11 +30,11 @@ class Shortcut:
     kernel: loader.Kernel
     out: Layout
     lse: Layout
-    numbers: tuple[float | int, ...]
+    scalars: tuple[float | int, ...]
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         out, lse = internals.empty_strided_cuda(*self.out), internals.empty_strided_cuda(*self.lse)
-        self.kernel(q, k, v, out, lse, self.numbers)
+        self.kernel(q, k, v, out, lse, self.scalars)
         return out, lse
 
 
@@ -63,7 +64,7 @@ def find(
 
 def remember(
     key: Hashable,
-    call: Call,
+    call: Launcher,
     options: Options,
     given: tuple[Tensor, ...],
     results: tuple[Tensor, Tensor],
@@ -74,9 +75,11 @@ def remember(
     plain = call.tables is NO_TABLES and plan.has_queries and plan.has_keys and not plan.serving
     if key is None or not (uncopied and plain) or call.device != torch.cuda.current_device():
         return
+    if plan.tmem_slabs:
+        return  # the stand-in's TMEM is allocated for each call
     if plan.needs_room and min(map(tensors.span, given)) < tensors.ROOM:
         return  # the next call's tensors may have less room after them than these had
     if len(_known) >= _MOST:
         _known.clear()
     out, lse = ((tuple(t.shape), t.stride(), t.dtype) for t in results)
-    _known[key] = Shortcut(options, loader.kernel(plan.forward), out, lse, call.numbers)
+    _known[key] = Shortcut(options, loader.kernel(plan.forward), out, lse, tuple(call.scalars))

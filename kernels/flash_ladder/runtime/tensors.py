@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from flash_ladder.abi import NULL, Address
+
 ROOM = 256 * 1024
 
 
@@ -56,8 +58,8 @@ def with_room(tensor: Tensor) -> Tensor:
     return roomy.as_strided(tensor.shape, tensor.stride())
 
 
-def address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+def address(tensor: Tensor | None) -> Address:
+    return NULL if tensor is None else Address(tensor.data_ptr())
 
 
 def to_write(given: Tensor | None, like: Tensor, width: int, dtype: torch.dtype) -> Tensor:

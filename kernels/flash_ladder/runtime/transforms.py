@@ -6,20 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flash_ladder.runtime.options import NO_TABLES, unflatten
+
 
 def vmap_rule(operator: Callable[..., Sequence[Tensor]], batched: int) -> Callable[..., Any]:
     """For an operator whose first `batched` arguments, and its results, start with a batch mode."""
 
     def rule(info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
         size, given = info.batch_size, list(zip(arguments, dims, strict=False))
-        *rest, mods = arguments[batched:]
+        rest = arguments[batched:]
+        tables, options = unflatten(rest)
         # Tables and mods number the sequences, so with those each sample is a call of its own.
-        if mods or any(isinstance(each, Tensor) for each in rest):
+        if options.mods or tables is not NO_TABLES:
             calls = [operator(*(_sample(x, dim, i) for x, dim in given)) for i in range(size)]
             results = tuple(map(torch.stack, zip(*calls, strict=True)))
         else:
             stacked = [_in_front(x, dim, size) for x, dim in given[:batched]]
-            folded = operator(*(x if x is None else x.flatten(0, 1) for x in stacked), *rest, mods)
+            folded = operator(*(x if x is None else x.flatten(0, 1) for x in stacked), *rest)
             batch = stacked[0].shape[1]
             results = tuple(x.unflatten(0, (size, batch if x.ndim > 1 else 0)) for x in folded)
         return results, (0,) * len(results)

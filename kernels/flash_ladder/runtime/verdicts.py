@@ -18,9 +18,9 @@ from pathlib import Path
 
 import torch
 
+from flash_ladder.abi import Spec
+from flash_ladder.compiling import cache, fingerprint, loader
 from flash_ladder.ladder import STAGES, Stage
-from flash_ladder.runtime import cache, fingerprint, loader
-from flash_ladder.runtime.spec import Spec
 
 TESTED_ARCH = "sm_90a"
 SECONDS = 180

@@ -4,23 +4,25 @@ from dataclasses import dataclass
 
 from cutlass import Int32
 
+from flash_ladder.common import backward_maps
 from flash_ladder.common.config import Config
-from flash_ladder.common.sequences import Corner, Span
-from flash_ladder.sm90 import backward, clipping
-from flash_ladder.sm90.channel import Channel
+from flash_ladder.common.seqlens import SeqlenInfo
+from flash_ladder.features import varlen
+from flash_ladder.hardware.channel import Channel
+from flash_ladder.hardware.scalars import TileCoord
 
 
 @dataclass(frozen=True)
-class Maps(backward.Maps):
+class Maps(backward_maps.Maps):
     def open(self, cfg: Config) -> list[Channel]:
         """The resident `(K, V)`, the streamed `(Q, statistics)`, and the streamed dO."""
         streams = ([self.K, self.V], 1), ([self.Q, self.statistics], 2), ([self.dO], cfg.slots)
         return Channel.open_all(*streams, consumer_warps=1)
 
 
-def corner(cfg: Config, span: Span, row: Int32, head: Int32) -> Corner:
-    return clipping.frame(cfg).corner(span, row, head)
+def coord(cfg: Config, info: SeqlenInfo, row: Int32, head: Int32) -> TileCoord:
+    return varlen.maps(cfg).coord(info, row, head)
 
 
-def statistics_corner(cfg: Config, q: Span, row: Int32, head: Int32) -> Corner:
-    return corner(cfg, q.in_scratch, row, head)
+def statistics_coord(cfg: Config, q: SeqlenInfo, row: Int32, head: Int32) -> TileCoord:
+    return coord(cfg, q.in_scratch, row, head)

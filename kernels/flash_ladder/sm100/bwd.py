@@ -34,16 +34,16 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, cute
 
-from flash_ladder.common import fragments, gradients, moves, shared_memory
+from flash_ladder.common import gradients
 from flash_ladder.common.config import Config
-from flash_ladder.common.fragments import WARP_ROWS
+from flash_ladder.common.gradients import LSE, sum_OdO
 from flash_ladder.common.problem import Backward
-from flash_ladder.common.resident import KeyTile
-from flash_ladder.common.scheduler import LongestFirst
-from flash_ladder.common.shared_memory import rows_of, transposed
-from flash_ladder.sm90 import by_head, tma
-from flash_ladder.sm90.backward import LSE, sum_OdO
-from flash_ladder.sm90.channel import Channel
+from flash_ladder.common.scheduler import KeyTile, LptScheduler
+from flash_ladder.features import gqa_order, varlen
+from flash_ladder.hardware import copy, fragments, smem, tma
+from flash_ladder.hardware.channel import Channel
+from flash_ladder.hardware.fragments import WARP_ROWS
+from flash_ladder.hardware.smem import rows_of, transposed
 from flash_ladder.sm100 import backward, tensor_cores, tmem_map
 from flash_ladder.sm100.backward import Maps
 from flash_ladder.sm100.signals import BY_MMA, Signal
@@ -64,7 +64,7 @@ class Shared:
     queries: Channel
     dO: Channel
     dS: cute.Tensor
-    patches: cute.Tensor
+    staging: cute.Tensor
     """`(lane, register, reduce warp)`: 16 rows of dQ on their way out, in fragment order."""
     S: cute.Tensor
     P: cute.Tensor
@@ -88,54 +88,57 @@ class Shared:
         signals = {name: Signal.open(count) for name, count in arrivals.items()}
         cores, tmem = tensor_cores.allocate(cfg, tmem_map.backward(cfg.width), problem.counter)
         keys, queries, dO = maps.open(cfg)
-        dS = shared_memory.allocate(cfg.dtype, shared_memory.swizzled(cfg.dtype, tmem["S"].shape))
-        patches = shared_memory.allocate(Float32, cute.make_layout((32, cfg.width // 2, 4)))
-        return Shared(cores, keys, queries, dO, dS, patches, **tmem, **signals)
+        dS = smem.allocate(cfg.dtype, smem.swizzled(cfg.dtype, tmem["S"].shape))
+        staging = smem.allocate(Float32, cute.make_layout((32, cfg.width // 2, 4)))
+        return Shared(cores, keys, queries, dO, dS, staging, **tmem, **signals)
 
 
 @cute.jit
 def launch(cfg: Config, problem: Backward, stream: CUstream) -> None:
-    order = by_head.key_tiles(problem.shape, cfg.tile_k)
-    kernel(cfg, problem, Maps.of(problem, cfg), order).launch(
-        grid=order.count, block=32 * WARPS, min_blocks_per_mp=1, stream=stream
+    scheduler = gqa_order.key_tiles(problem.shape, cfg.tile_k)
+    kernel(cfg, problem, Maps.of(problem, cfg, varlen.maps(cfg)), scheduler).launch(
+        grid=scheduler.count, block=32 * WARPS, min_blocks_per_mp=1, stream=stream
     )
 
 
 @cute.kernel
 def kernel(
-    cfg: cutlass.Constexpr[Config], problem: Backward, maps: Maps, order: LongestFirst[KeyTile]
+    cfg: cutlass.Constexpr[Config], problem: Backward, maps: Maps, scheduler: LptScheduler[KeyTile]
 ) -> None:
-    tile = order.tile(cute.arch.block_idx()[0])
+    tile = scheduler.tile(cute.arch.block_idx()[0])
     if tile.exists:
         shared = Shared.open(cfg, problem, maps)
         warp = cute.arch.warp_idx()
         if warp < REDUCE:
             cute.arch.setmaxregister_increase(COMPUTE_REGISTERS)
-            compute(cfg, problem, shared, tile, tensor_cores.band_of(warp))
+            compute_warp(cfg, problem, shared, tile, tensor_cores.row_block_of(warp))
         else:
             cute.arch.setmaxregister_decrease(OTHER_REGISTERS)
             if warp < MMA:
-                reduce(cfg, problem, shared, tile, warp & 3)
+                reduce_warp(cfg, problem, shared, tile, warp & 3)
             elif warp == MMA:
-                multiply(shared, tile.visits(cfg.tile_q).count)
+                mma_warp(shared, tile.block_range(cfg.tile_q).count)
             elif warp == LOAD:
-                load(cfg, shared, tile)
+                load_warp(cfg, shared, tile)
         shared.cores.free()
 
 
 @cute.jit
-def load(cfg: Config, shared: Shared, tile: KeyTile) -> None:
-    keys, visits = backward.corner(cfg, tile.k, tile.key, tile.head_kv), tile.visits(cfg.tile_q)
+def load_warp(cfg: Config, shared: Shared, tile: KeyTile) -> None:
+    keys, q_blocks = (
+        backward.coord(cfg, tile.k, tile.key, tile.head_kv),
+        tile.block_range(cfg.tile_q),
+    )
     shared.keys.load(0, keys, keys)
-    for step in cutlass.range(visits.count, unroll=1):
-        row, head = visits.at(step)
-        corner = backward.corner(cfg, tile.q, row, head)
-        shared.queries.load(step, corner, backward.statistics_corner(cfg, tile.q, row, head))
-        shared.dO.load(step, corner)
+    for step in cutlass.range(q_blocks.count, unroll=1):
+        row, head = q_blocks.at(step)
+        coord = backward.coord(cfg, tile.q, row, head)
+        shared.queries.load(step, coord, backward.statistics_coord(cfg, tile.q, row, head))
+        shared.dO.load(step, coord)
 
 
 @cute.jit
-def multiply(shared: Shared, steps: Int32) -> None:
+def mma_warp(shared: Shared, steps: Int32) -> None:
     cores, queries = shared.cores, shared.queries
     K, V = shared.keys.wait_all(0)
     cores.gemm(shared.S, K, queries.wait(0))
@@ -166,19 +169,21 @@ def multiply(shared: Shared, steps: Int32) -> None:
 
 
 @cute.jit
-def compute(cfg: Config, problem: Backward, shared: Shared, tile: KeyTile, band: Int32) -> None:
+def compute_warp(
+    cfg: Config, problem: Backward, shared: Shared, tile: KeyTile, row_block: Int32
+) -> None:
     """One warp makes P and dS for 16 keys, and at the end writes their dK and dV."""
-    cores, scores, visits = shared.cores, problem.scores, tile.visits(cfg.tile_q)
-    key = tile.key + WARP_ROWS * band
+    cores, scores, q_blocks = shared.cores, problem.scores, tile.block_range(cfg.tile_q)
+    key = tile.key + WARP_ROWS * row_block
     tiles = shared.S, shared.P, shared.dP, shared.dS, shared.dK, shared.dV
-    my_S, my_P, my_dP, my_dS, my_dK, my_dV = (rows_of(t, WARP_ROWS, band) for t in tiles)
+    my_S, my_P, my_dP, my_dS, my_dK, my_dV = (rows_of(t, WARP_ROWS, row_block) for t in tiles)
 
-    for step in cutlass.range(visits.count, unroll=1):
+    for step in cutlass.range(q_blocks.count, unroll=1):
         _, statistics = shared.queries.wait_all(step)
         shared.S_ready.wait(step)
         S = cores.load(my_S)
         P = gradients.probabilities(scores, S, LSE(statistics, S))
-        tile.transposed_mask.apply(P, key, visits.at(step)[0], hidden=0.0)
+        tile.transposed_mask.apply(P, key, q_blocks.at(step)[0], hidden=0.0)
         cores.store(fragments.rounded(P, cfg.dtype), my_P)
         shared.P_ready.arrive()
 
@@ -188,34 +193,34 @@ def compute(cfg: Config, problem: Backward, shared: Shared, tile: KeyTile, band:
             sums = sum_OdO(rows_of(statistics, 64, half), dP)
             part = fragments.columns_from(P, 64 * half, 64)
             dS = gradients.softmax_backward(scores, part, dP, sums)
-            moves.store(dS, cute.local_tile(my_dS, (WARP_ROWS, 64), (0, half)), by=moves.stmatrix)
+            copy.store(dS, cute.local_tile(my_dS, (WARP_ROWS, 64), (0, half)), by=copy.stmatrix)
         tma.publish()  # an MMA reads shared memory as TMA does, through the async proxy
         shared.dS_ready.arrive()
 
     shared.all_done.wait(0)
-    moves.store_rows(cores.load(my_dV), tile.k.matrix(problem.dV, tile.head_kv), key)
+    copy.store_rows(cores.load(my_dV), tile.k.matrix(problem.dV, tile.head_kv), key)
     dK = cores.load(my_dK)
     fragments.scale(dK, scores.scale)
-    moves.store_rows(dK, tile.k.matrix(problem.dK, tile.head_kv), key)
+    copy.store_rows(dK, tile.k.matrix(problem.dK, tile.head_kv), key)
 
 
 @cute.jit
-def reduce(cfg: Config, problem: Backward, shared: Shared, tile: KeyTile, warp: Int32) -> None:
+def reduce_warp(cfg: Config, problem: Backward, shared: Shared, tile: KeyTile, warp: Int32) -> None:
     """One warp takes 32 rows of each dQ out of TMEM, and has TMA add them in global memory."""
-    visits, patch = tile.visits(cfg.tile_q), shared.patches[None, None, warp]
-    for step in cutlass.range(visits.count, unroll=1):
-        first_row, head = visits.at(step)
+    q_blocks, staging = tile.block_range(cfg.tile_q), shared.staging[None, None, warp]
+    for step in cutlass.range(q_blocks.count, unroll=1):
+        first_row, head = q_blocks.at(step)
         shared.dQ_ready.wait(step)
         for i in cutlass.range_constexpr(2):
-            band = 2 * warp + i
-            dQ = shared.cores.load(rows_of(shared.dQ, WARP_ROWS, band))
+            row_block = 2 * warp + i
+            dQ = shared.cores.load(rows_of(shared.dQ, WARP_ROWS, row_block))
             if cutlass.const_expr(i == 1):
                 shared.dQ_read.arrive()
 
-            row = first_row + WARP_ROWS * band
+            row = first_row + WARP_ROWS * row_block
             if row < tile.q.length:
                 tma.wait_for_stores()  # the last add may still be reading the patch
-                cute.autovec_copy(fragments.flat(dQ), patch[cute.arch.lane_idx(), None])
+                cute.autovec_copy(fragments.flat(dQ), staging[cute.arch.lane_idx(), None])
                 tma.publish()  # TMA reads through the async proxy, and our stores did not
-                tma.add(patch, problem.dQ.at(tile.q, row, head).toint(), cute.size(patch))
+                tma.add(staging, problem.dQ.at(tile.q, row, head).toint(), cute.size(staging))
     tma.wait_for_stores()  # shared memory must outlive the adds that read it

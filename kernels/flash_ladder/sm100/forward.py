@@ -5,13 +5,12 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import cute
 
-from flash_ladder.common import fragments
 from flash_ladder.common.config import Config
-from flash_ladder.common.fragments import WARP_ROWS
 from flash_ladder.common.problem import Forward
-from flash_ladder.sm90.channel import Channel
-from flash_ladder.sm90.clipping import frame
-from flash_ladder.sm90.tma import TensorMap
+from flash_ladder.hardware import fragments
+from flash_ladder.hardware.channel import Channel
+from flash_ladder.hardware.fragments import WARP_ROWS
+from flash_ladder.hardware.tma import MapMaker, TensorMap
 from flash_ladder.sm100.tensor_cores import TensorCores
 from flash_ladder.sm100.tmem_map import LANES
 
@@ -23,9 +22,9 @@ class Maps:
     V: TensorMap
 
     @staticmethod
-    def of(problem: Forward, cfg: Config) -> "Maps":
+    def of(problem: Forward, cfg: Config, maker: MapMaker = TensorMap) -> "Maps":
         tensors = problem.Q, problem.K, problem.V
-        return Maps(*(frame(cfg).for_loads(tensor, (LANES, cfg.width)) for tensor in tensors))
+        return Maps(*(maker.for_loads(tensor, (LANES, cfg.width)) for tensor in tensors))
 
     def open(self, cfg: Config) -> list[Channel]:
         """Only MMAs read these tiles, so one `commit` empties a slot."""
@@ -34,10 +33,10 @@ class Maps:
 
 
 @cute.jit
-def rescale(cores: TensorCores, O: cute.Tensor, shrink: cute.Tensor) -> None:
+def rescale(cores: TensorCores, O: cute.Tensor, row_scale: cute.Tensor) -> None:
     """Multiply a band of O's rows, which means out of TMEM and back, 16 registers at a time."""
     for across in cutlass.range(O.shape[1] // 32, unroll=1):
         block = cute.local_tile(O, (WARP_ROWS, 32), (0, across))
         part = cores.load(block)
-        fragments.scale_rows(part, shrink)
+        fragments.scale_rows(part, row_scale)
         cores.store(part, block)

@@ -10,7 +10,7 @@ with one Q tile while softmax works on the other:
 Softmax takes all of S into registers at once, so the two tiles can take turns with one S. P goes
 back to TMEM, from where an MMA takes it with no trip through shared memory.
 
-A row's maximum is raised only when it has fallen far behind (`Config.slack`). When that happens,
+A row's maximum is raised only when it has fallen far behind (`Config.rescale_threshold`). When that happens,
 the correction warpgroup rescales O, while softmax goes on to the next step.
 
 The cost: 16 warps, and 256 queries a CTA, so short sequences leave much of it idle. And a CTA takes
@@ -34,17 +34,16 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, cute
 
-from flash_ladder.common import fragments, shared_memory
+from flash_ladder.common import epilogue
 from flash_ladder.common.config import Config
-from flash_ladder.common.fragments import WARP_ROWS
 from flash_ladder.common.problem import Forward
-from flash_ladder.common.resident import QueryTile
-from flash_ladder.common.scheduler import LongestFirst, Tiling
-from flash_ladder.common.shared_memory import rows_of, transposed
+from flash_ladder.common.scheduler import LptScheduler, QueryTile, Tiling
 from flash_ladder.common.softmax import Softmax
-from flash_ladder.sm80.forward import store
-from flash_ladder.sm90 import clipping
-from flash_ladder.sm90.channel import Channel
+from flash_ladder.features import bad_tables, varlen
+from flash_ladder.hardware import fragments, smem
+from flash_ladder.hardware.channel import Channel
+from flash_ladder.hardware.fragments import WARP_ROWS
+from flash_ladder.hardware.smem import rows_of, transposed
 from flash_ladder.sm100 import forward, tensor_cores, tmem_map
 from flash_ladder.sm100.forward import Maps
 from flash_ladder.sm100.signals import BY_MMA, Signal
@@ -59,77 +58,77 @@ SOFTMAX_REGISTERS, OTHER_REGISTERS = 216, 40
 
 @dataclass(frozen=True)
 class Shared:
-    """What a CTA's warps share. Signals, P, O and `shrink` come in twos, one for each Q tile."""
+    """What a CTA's warps share. Signals, P, O and `row_scale` come in twos, one for each Q tile."""
 
     cores: TensorCores
     Q: Channel
     K: Channel
     V: Channel
-    shrink: cute.Tensor
-    """`(2, lane, band, Q tile)`: a thread's factors, for its counterpart in correction."""
+    row_scale: cute.Tensor
+    """`(2, lane, row_block, Q tile)`: a thread's factors, for its counterpart in correction."""
     S: cute.Tensor
     P: cute.Tensor
     O: cute.Tensor
     S_ready: Signal
     S_read: Signal
-    shrink_ready: Signal
+    scale_ready: Signal
     P_and_O_ready: Signal
     PV_done: Signal
 
     @staticmethod
     def open(cfg: Config, problem: Forward, maps: Maps) -> "Shared":
         arrivals = {"S_ready": BY_MMA, "PV_done": BY_MMA}
-        arrivals |= {"S_read": 4, "shrink_ready": 4, "P_and_O_ready": 8}
+        arrivals |= {"S_read": 4, "scale_ready": 4, "P_and_O_ready": 8}
         signals = {name: Signal.open(each, count=2) for name, each in arrivals.items()}
         cores, tmem = tensor_cores.allocate(cfg, tmem_map.forward(cfg.width), problem.counter)
         Q, K, V = maps.open(cfg)
-        shrink = shared_memory.allocate(Float32, cute.make_layout((2, 32, LANES // WARP_ROWS, 2)))
-        return Shared(cores, Q, K, V, shrink, **tmem, **signals)
+        row_scale = smem.allocate(Float32, cute.make_layout((2, 32, LANES // WARP_ROWS, 2)))
+        return Shared(cores, Q, K, V, row_scale, **tmem, **signals)
 
 
 @cute.jit
 def launch(cfg: Config, problem: Forward, stream: CUstream) -> None:
-    order = LongestFirst.of(Tiling.queries(problem.shape, cfg.tile_q))
-    kernel(cfg, problem, Maps.of(problem, cfg), order).launch(
-        grid=order.count, block=32 * WARPS, min_blocks_per_mp=1, stream=stream
+    scheduler = LptScheduler.of(Tiling.queries(problem.shape, cfg.tile_q))
+    kernel(cfg, problem, Maps.of(problem, cfg, varlen.maps(cfg)), scheduler).launch(
+        grid=scheduler.count, block=32 * WARPS, min_blocks_per_mp=1, stream=stream
     )
 
 
 @cute.kernel
 def kernel(
-    cfg: cutlass.Constexpr[Config], problem: Forward, maps: Maps, order: LongestFirst[QueryTile]
+    cfg: cutlass.Constexpr[Config], problem: Forward, maps: Maps, scheduler: LptScheduler[QueryTile]
 ) -> None:
-    tile = order.tile(cute.arch.block_idx()[0])
+    tile = scheduler.tile(cute.arch.block_idx()[0])
     if tile.exists:
         shared = Shared.open(cfg, problem, maps)
-        steps, warp = tile.visits(cfg.tile_k).count, cute.arch.warp_idx()
+        steps, warp = tile.block_range(cfg.tile_k).count, cute.arch.warp_idx()
         if warp < CORRECTION:
             cute.arch.setmaxregister_increase(SOFTMAX_REGISTERS)
-            exponentiate(cfg, problem, shared, tile, warp >> 2, warp & 3)
+            softmax_warp(cfg, problem, shared, tile, warp >> 2, warp & 3)
         else:
             cute.arch.setmaxregister_decrease(OTHER_REGISTERS)
             if warp < MMA:
-                correct(shared, steps, warp & 3)
+                correction_warp(shared, steps, warp & 3)
             elif warp == MMA:
-                multiply(shared, steps)
+                mma_warp(shared, steps)
             elif warp == LOAD:
-                load(cfg, shared, tile)
+                load_warp(cfg, shared, tile)
         shared.cores.free()
 
 
 @cute.jit
-def load(cfg: Config, shared: Shared, tile: QueryTile) -> None:
-    keys, frame = tile.visits(cfg.tile_k), clipping.frame(cfg)
+def load_warp(cfg: Config, shared: Shared, tile: QueryTile) -> None:
+    keys, ragged_maps = tile.block_range(cfg.tile_k), varlen.maps(cfg)
     for i in cutlass.range_constexpr(2):
-        shared.Q.load(i, frame.corner(tile.q, tile.row + LANES * i, tile.head))
+        shared.Q.load(i, ragged_maps.coord(tile.q, tile.row + LANES * i, tile.head))
     for step in cutlass.range(keys.count, unroll=1):
-        corner = frame.corner(tile.k, keys.start(step), tile.head_kv)
-        shared.K.load(step, corner)
-        shared.V.load(step, corner)
+        coord = ragged_maps.coord(tile.k, keys.start(step), tile.head_kv)
+        shared.K.load(step, coord)
+        shared.V.load(step, coord)
 
 
 @cute.jit
-def multiply(shared: Shared, steps: Int32) -> None:
+def mma_warp(shared: Shared, steps: Int32) -> None:
     for i in cutlass.range_constexpr(2):
         issue_S(shared, i, Int32(0))
     for step in cutlass.range(steps, unroll=1):
@@ -159,18 +158,18 @@ def issue_PV(shared: Shared, i: int, step: Int32) -> None:
 
 
 @cute.jit
-def exponentiate(
+def softmax_warp(
     cfg: Config, problem: Forward, shared: Shared, tile: QueryTile, i: Int32, warp: Int32
 ) -> None:
     """One warp's softmax, on its two bands of 16 rows in Q tile `i`."""
-    cores, keys, lane = shared.cores, tile.visits(cfg.tile_k), cute.arch.lane_idx()
-    bands = [2 * warp, 2 * warp + 1]
-    rows = [tile.row + LANES * i + WARP_ROWS * band for band in bands]
-    softmax = [Softmax.start(problem.scores) for _ in bands]
+    cores, keys, lane = shared.cores, tile.block_range(cfg.tile_k), cute.arch.lane_idx()
+    row_blocks = [2 * warp, 2 * warp + 1]
+    rows = [tile.row + LANES * i + WARP_ROWS * row_block for row_block in row_blocks]
+    softmax = [Softmax.start(problem.scores) for _ in row_blocks]
 
     for step in cutlass.range(keys.count, unroll=1):
         shared.S_ready[i].wait(step)
-        S = [cores.load(rows_of(shared.S, WARP_ROWS, band)) for band in bands]
+        S = [cores.load(rows_of(shared.S, WARP_ROWS, row_block)) for row_block in row_blocks]
         shared.S_read[i].arrive()
 
         for b in cutlass.range_constexpr(2):
@@ -179,30 +178,31 @@ def exponentiate(
 
         shared.PV_done[i].wait(step - 1)
         for b in cutlass.range_constexpr(2):
-            cute.autovec_copy(softmax[b].shrink, shared.shrink[None, lane, bands[b], i])
-        shared.shrink_ready[i].arrive()
+            cute.autovec_copy(softmax[b].row_scale, shared.row_scale[None, lane, row_blocks[b], i])
+        shared.scale_ready[i].arrive()
         for b in cutlass.range_constexpr(2):
-            cores.store(P[b], rows_of(shared.P[None, None, i], WARP_ROWS, bands[b]))
+            cores.store(P[b], rows_of(shared.P[None, None, i], WARP_ROWS, row_blocks[b]))
         shared.P_and_O_ready[i].arrive()
 
     shared.PV_done[i].wait(keys.count - 1)
     for b in cutlass.range_constexpr(2):
-        O = cores.load(rows_of(shared.O[None, None, i], WARP_ROWS, bands[b]))
-        store(problem, tile, rows[b], softmax[b], O)
+        O = cores.load(rows_of(shared.O[None, None, i], WARP_ROWS, row_blocks[b]))
+        bad_tables.check_tile(problem, tile, rows[b], softmax[b])
+        epilogue.store(problem, tile, rows[b], softmax[b], O)
 
 
 @cute.jit
-def correct(shared: Shared, steps: Int32, warp: Int32) -> None:
+def correction_warp(shared: Shared, steps: Int32, warp: Int32) -> None:
     """One warp keeps its two bands of both O tiles in step with their maxima."""
-    shrink, lane = cute.make_rmem_tensor(2, Float32), cute.arch.lane_idx()
+    row_scale, lane = cute.make_rmem_tensor(2, Float32), cute.arch.lane_idx()
     for turn in cutlass.range(2 * steps, unroll=1):
         step, i = turn >> 1, turn & 1
-        shared.shrink_ready[i].wait(step)
+        shared.scale_ready[i].wait(step)
         shared.PV_done[i].wait(step - 1)
         if step > 0:  # before that, there is no O
-            for band in cutlass.range(2 * warp, 2 * warp + 2, unroll=1):
-                cute.autovec_copy(shared.shrink[None, lane, band, i], shrink)
-                if cute.arch.vote_any_sync(cute.arch.fmin(shrink[0], shrink[1]) < 1.0):
-                    O = rows_of(shared.O[None, None, i], WARP_ROWS, band)
-                    forward.rescale(shared.cores, O, shrink)
+            for row_block in cutlass.range(2 * warp, 2 * warp + 2, unroll=1):
+                cute.autovec_copy(shared.row_scale[None, lane, row_block, i], row_scale)
+                if cute.arch.vote_any_sync(cute.arch.fmin(row_scale[0], row_scale[1]) < 1.0):
+                    O = rows_of(shared.O[None, None, i], WARP_ROWS, row_block)
+                    forward.rescale(shared.cores, O, row_scale)
         shared.P_and_O_ready[i].arrive()

@@ -18,16 +18,14 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import cute
 
-from flash_ladder.common import fragments, moves, shared_memory
+from flash_ladder.common import epilogue
 from flash_ladder.common.config import Config
-from flash_ladder.common.fragments import WARP_ROWS
 from flash_ladder.common.problem import Forward
-from flash_ladder.common.resident import QueryTile
-from flash_ladder.common.scheduler import InOrder, Tiling
-from flash_ladder.common.shared_memory import rows_of, transposed
+from flash_ladder.common.scheduler import LinearScheduler, QueryTile, Tiling
 from flash_ladder.common.softmax import Softmax
-from flash_ladder.sm80.forward import store
-from flash_ladder.sm90 import tma
+from flash_ladder.hardware import copy, fragments, smem, tma
+from flash_ladder.hardware.fragments import WARP_ROWS
+from flash_ladder.hardware.smem import rows_of, transposed
 from flash_ladder.sm100 import forward, tensor_cores, tmem_map
 from flash_ladder.sm100.forward import Maps
 from flash_ladder.sm100.signals import BY_MMA, Signal
@@ -35,28 +33,31 @@ from flash_ladder.sm100.signals import BY_MMA, Signal
 
 @cute.jit
 def launch(cfg: Config, problem: Forward, stream: CUstream) -> None:
-    order = InOrder(Tiling.queries(problem.shape, cfg.tile_q))
-    kernel(cfg, problem, Maps.of(problem, cfg), order).launch(
-        grid=order.count, block=256, min_blocks_per_mp=1, stream=stream
+    scheduler = LinearScheduler(Tiling.queries(problem.shape, cfg.tile_q))
+    kernel(cfg, problem, Maps.of(problem, cfg), scheduler).launch(
+        grid=scheduler.count, block=256, min_blocks_per_mp=1, stream=stream
     )
 
 
 @cute.kernel
 def kernel(
-    cfg: cutlass.Constexpr[Config], problem: Forward, maps: Maps, order: InOrder[QueryTile]
+    cfg: cutlass.Constexpr[Config],
+    problem: Forward,
+    maps: Maps,
+    scheduler: LinearScheduler[QueryTile],
 ) -> None:
-    tile = order.tile(cute.arch.block_idx()[0])
-    keys = tile.visits(cfg.tile_k)
+    tile = scheduler.tile(cute.arch.block_idx()[0])
+    keys = tile.block_range(cfg.tile_k)
     warp = cute.arch.warp_idx()
-    band = tensor_cores.band_of(warp)
-    row = tile.row + WARP_ROWS * band
+    row_block = tensor_cores.row_block_of(warp)
+    row = tile.row + WARP_ROWS * row_block
 
     S_ready, O_ready = Signal.open(BY_MMA), Signal.open(BY_MMA)
     cores, tmem = tensor_cores.allocate(cfg, tmem_map.one_tile(cfg.width), problem.counter)
     S, O = tmem["S"], tmem["O"]
     Q, K, V = maps.open(cfg)
-    P = shared_memory.allocate(cfg.dtype, shared_memory.swizzled(cfg.dtype, S.shape))
-    my_S, my_P, my_O = (rows_of(matrix, WARP_ROWS, band) for matrix in (S, P, O))
+    P = smem.allocate(cfg.dtype, smem.swizzled(cfg.dtype, S.shape))
+    my_S, my_P, my_O = (rows_of(matrix, WARP_ROWS, row_block) for matrix in (S, P, O))
     softmax = Softmax.start(problem.scores)
 
     if warp == 0:
@@ -75,10 +76,10 @@ def kernel(
         S_ready.wait(step)
         scores = cores.load(my_S)
         softmax.step(scores, tile.mask, row, keys.start(step))
-        moves.store(fragments.rounded(scores, cfg.dtype), my_P, by=moves.stmatrix)
+        copy.store(fragments.rounded(scores, cfg.dtype), my_P, by=copy.stmatrix)
         tma.publish()  # an MMA reads shared memory as TMA does, through the async proxy
         if step > 0:
-            forward.rescale(cores, my_O, softmax.shrink)
+            forward.rescale(cores, my_O, softmax.row_scale)
         cute.arch.sync_threads()
 
         if warp == 0:
@@ -86,5 +87,5 @@ def kernel(
             cores.commit(O_ready.barrier)
         O_ready.wait(step)
 
-    store(problem, tile, row, softmax, cores.load(my_O))
+    epilogue.store(problem, tile, row, softmax, cores.load(my_O))
     cores.free()

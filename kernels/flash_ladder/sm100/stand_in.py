@@ -13,10 +13,9 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Boolean, Float32, Int64, cute
 
-from flash_ladder.common import fragments
-from flash_ladder.common.fragments import WARP_ROWS
-from flash_ladder.common.pointers import aligned
-from flash_ladder.sm80 import mma
+from flash_ladder.hardware import fragments, mma
+from flash_ladder.hardware.fragments import WARP_ROWS
+from flash_ladder.hardware.scalars import aligned
 from flash_ladder.sm100.tmem_map import COLUMNS, LANES
 
 

@@ -3,8 +3,8 @@
 from cutlass import Int32, Int64, cute
 
 from flash_ladder.common.config import Config
+from flash_ladder.hardware.tcgen05 import Tcgen05
 from flash_ladder.sm100.stand_in import StandIn
-from flash_ladder.sm100.tcgen05 import Tcgen05
 from flash_ladder.sm100.tmem_map import LANES, Region, TmemMap
 
 TensorCores = Tcgen05 | StandIn
@@ -19,7 +19,7 @@ def allocate(
     return cores, {region.name: _tiles(cores.memory, region) for region in layout.regions}
 
 
-def band_of(warp: Int32) -> Int32:
+def row_block_of(warp: Int32) -> Int32:
     """The 16 rows that each of eight warps takes. Warps w and w + 4 reach the same 32."""
     return 2 * (warp & 3) + (warp >> 2)
 

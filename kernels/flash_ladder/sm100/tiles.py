@@ -1,7 +1,7 @@
 """Tile shapes for SM100. An MMA is 128 rows tall, and softmax works on bands of 16 of them."""
 
+from flash_ladder.abi import Spec
 from flash_ladder.common.config import Config
-from flash_ladder.runtime.spec import Spec
 
 
 def teaching(spec: Spec) -> Config:
@@ -10,7 +10,7 @@ def teaching(spec: Spec) -> Config:
 
 def forward(spec: Spec) -> Config:
     """Two Q tiles, and as many of K and V as fit beside them."""
-    return Config(spec, tile_q=256, tile_k=128, slots=256 // spec.head_dim, slack=8)
+    return Config(spec, tile_q=256, tile_k=128, slots=256 // spec.head_dim, rescale_threshold=8)
 
 
 def backward(spec: Spec) -> Config:

@@ -10,14 +10,13 @@ import cutlass
 from cutlass import Boolean, Int32, cute
 
 from flash_ladder.common.config import Config
-from flash_ladder.common.error_log import is_below
-from flash_ladder.common.fragments import WARP_ROWS
-from flash_ladder.common.sequences import Corner, Span
-from flash_ladder.common.shared_memory import rows_of
-from flash_ladder.sm90.channel import Channel
-from flash_ladder.sm90.gather import Gather
-from flash_ladder.sm90.pages import FRAME, end_of_band
-from flash_ladder.sm120.problem import Serving
+from flash_ladder.common.seqlens import SeqlenInfo
+from flash_ladder.features.paged_kv import PAGE_MAPS, Gather, GatherMaker, end_of_block
+from flash_ladder.features.split_kv import Serving
+from flash_ladder.hardware.channel import Channel
+from flash_ladder.hardware.fragments import WARP_ROWS
+from flash_ladder.hardware.scalars import TileCoord, is_below
+from flash_ladder.hardware.smem import rows_of
 from flash_ladder.sm120.work import CONSUMERS, Work
 
 BLOCK = WARP_ROWS
@@ -32,7 +31,7 @@ class Maps:
     def of(problem: Serving, cfg: Config) -> "Maps":
         def tiles(tensor: cute.Tensor) -> Gather:
             width = -(-tensor.shape[1] // cfg.pad_to) * cfg.pad_to
-            return Gather.for_loads(FRAME, tensor, (cfg.tile_k, width))
+            return GatherMaker(PAGE_MAPS).for_loads(tensor, (cfg.tile_k, width))
 
         return Maps(tiles(problem.forward.K), tiles(problem.forward.V))
 
@@ -48,18 +47,18 @@ class Maps:
 class Located:
     """A tile of keys, of which each lane has found one block. K and V lie in the same places."""
 
-    corner: Corner
+    coord: TileCoord
     is_missing: Boolean
 
-    def locate(self, band: Int32) -> tuple[Corner, Boolean]:
-        return self.corner, self.is_missing
+    def locate(self, row_block: Int32) -> tuple[TileCoord, Boolean]:
+        return self.coord, self.is_missing
 
 
 @cute.jit
 def locate(problem: Serving, work: Work, key: Int32) -> Located:
     """The block that starts at `key`."""
     entry, start = work.k.batch, work.k.start
-    end = end_of_band(key, work.mask.low, work.k.length)
+    end = end_of_block(key, work.mask.low, work.k.length)
     if problem.page_table.address != 0:
         nth = key >> problem.page_shift
         entry, start = Int32(0), -(nth << problem.page_shift)
@@ -67,7 +66,9 @@ def locate(problem: Serving, work: Work, key: Int32) -> Located:
             entry = problem.page_table.read(Int32, work.sequence, nth)
     is_missing = ~is_below(entry, problem.forward.K.shape[3])
     problem.forward.shape.log.report_if(is_missing, "page_table", work.sequence, entry)
-    return Located(FRAME.corner(Span(entry, start, end, Int32(0)), key, work.head_kv), is_missing)
+    return Located(
+        PAGE_MAPS.coord(SeqlenInfo(entry, start, end, Int32(0)), key, work.head_kv), is_missing
+    )
 
 
 @cute.jit

@@ -9,8 +9,9 @@ import functools
 import cutlass
 from cutlass import Float8E4M3FN, Float16, Float32, Int32, cute
 
-from flash_ladder.common import bytewise, fragments, moves
-from flash_ladder.common.fragments import columns_from
+from flash_ladder.features import fp8
+from flash_ladder.hardware import copy, fragments
+from flash_ladder.hardware.fragments import columns_from
 
 _BIAS = 127  # of an exponent, in bf16 as in fp32
 _TOP = 14  # Q is brought up to this power of two. fp16 ends just below 2 ** 16.
@@ -63,18 +64,18 @@ def _scaled_to_fp16(pair: Int32, factor: Float32) -> Int32:
 def add_QK(S: cute.Tensor, Q: cute.Tensor, K: cute.Tensor) -> None:
     """`S += Q @ K.T`, for one block."""
     for chunk in range(fragments.tile_shape(Q)[1] // 32):
-        words = bytewise.keys(K, chunk)
+        words = fp8.keys(K, chunk)
         for half in range(2):
             b = _widened([words[0, half], words[1, half]])
             _mma(S, columns_from(Q, 32 * chunk + 16 * half, 16), b)
 
 
 def add_PV(O: cute.Tensor, P: cute.Tensor, V: cute.Tensor) -> None:
-    """`O += P @ V`, likewise. See `bytewise.in_order`."""
+    """`O += P @ V`, likewise. See `fp8.in_order`."""
     for chunk in range(fragments.tile_shape(O)[1] // 32):
-        words = bytewise.values(V, chunk)
+        words = fp8.values(V, chunk)
         for half in range(2):
-            b = _widened(bytewise.even_and_odd(words[half, 0], words[half, 1]))
+            b = _widened(fp8.even_and_odd(words[half, 0], words[half, 1]))
             _mma(columns_from(O, 32 * chunk + 16 * half, 16), P, b)
 
 
@@ -89,4 +90,4 @@ def _widened(words: list[Int32]) -> cute.Tensor:
 def _mma(D: cute.Tensor, A: cute.Tensor, b: cute.Tensor) -> None:
     """16 by 16 by 16."""
     d = cute.make_tensor(D.iterator, ((2, 2), 1, 2))
-    cute.gemm(moves.warp_mma(A.element_type), d, moves.as_operand(A)[None, None, 0], b, d)
+    cute.gemm(copy.warp_mma(A.element_type), d, copy.as_operand(A)[None, None, 0], b, d)

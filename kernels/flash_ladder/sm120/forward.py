@@ -13,12 +13,12 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, cute
 
 from flash_ladder import cards
-from flash_ladder.common import fragments, moves, poison
 from flash_ladder.common.config import Config
 from flash_ladder.common.softmax import Softmax
-from flash_ladder.sm120 import combine
+from flash_ladder.features import bad_tables, split_kv
+from flash_ladder.features.split_kv import Serving
+from flash_ladder.hardware import copy, fragments
 from flash_ladder.sm120.cache import Maps
-from flash_ladder.sm120.problem import Serving
 from flash_ladder.sm120.work import CONSUMERS, Work
 
 THREADS = 32 * (CONSUMERS + 1)
@@ -34,7 +34,7 @@ def launch(kernel: Any, cfg: Config, problem: Serving, stream: CUstream) -> None
         preferred_smem_carveout=100,
         stream=stream,
     )
-    combine.launch(problem, stream)
+    split_kv.launch(problem, stream)
 
 
 @cute.jit
@@ -43,7 +43,7 @@ def load_Q(cfg: Config, problem: Serving, work: Work, run: cutlass.Constexpr[int
     Q = fragments.allocate(cfg.width, cfg.dtype)
     for r in cutlass.range_constexpr(2):
         token, head = work.token_and_head(r)
-        source = moves.my_runs(work.q.matrix(problem.forward.Q, head)[token, None], run)
+        source = copy.my_runs(work.q.matrix(problem.forward.Q, head)[token, None], run)
         values = cute.make_rmem_tensor(source.shape, cfg.dtype)
         values.fill(0.0)
         if token < work.q.length:
@@ -66,7 +66,7 @@ def store(
     problem: Serving, work: Work, softmax: Softmax, O: cute.Tensor, run: cutlass.Constexpr[int]
 ) -> None:
     """Finish the softmax, and write a warp's rows: the result, or its part of one."""
-    poison.check_key_length(problem.forward.shape, work.sequence, work.k, softmax)
+    bad_tables.check_key_length(problem.forward.shape, work.sequence, work.k, softmax)
     if cutlass.const_expr(problem.forward.sink is not None):
         _add_sinks(problem.forward.sink, work, softmax, O)
     LSE = softmax.finish(O)
@@ -77,13 +77,13 @@ def store(
         token, head = work.token_and_head(r)
         if token < work.q.length:
             if problem.parts.count == 1:
-                moves.store_runs(
+                copy.store_runs(
                     O[r, None], work.q.matrix(problem.forward.O, head)[token, None], run
                 )
                 _write_once(LSE[r], work.q.vector(problem.forward.LSE, head), token)
             else:
                 part = head * problem.parts.count + work.part
-                moves.store_runs(
+                copy.store_runs(
                     O[r, None], work.q.matrix(problem.partial_O, part)[token, None], run
                 )
                 _write_once(LSE[r], work.q.vector(problem.partial_LSE, part), token)
@@ -92,7 +92,7 @@ def store(
 @cute.jit
 def _add_sinks(sink: cute.Tensor, work: Work, softmax: Softmax, O: cute.Tensor) -> None:
     """Each row has its own head's. Only the first part takes it, so that it counts once."""
-    state = softmax.row_max, softmax.row_sum, softmax.shrink
+    state = softmax.row_max, softmax.row_sum, softmax.row_scale
     for r in cutlass.range_constexpr(2):
         logit = Float32(-math.inf)
         if work.part == 0:

@@ -19,16 +19,15 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import cute
 
-from flash_ladder.common import fragments
 from flash_ladder.common.config import Config
-from flash_ladder.common.fragments import columns_from
-from flash_ladder.common.shared_memory import transposed
 from flash_ladder.common.softmax import Softmax
-from flash_ladder.sm80 import mma
-from flash_ladder.sm90.channel import Channel
+from flash_ladder.features.split_kv import Serving
+from flash_ladder.hardware import fragments, mma
+from flash_ladder.hardware.channel import Channel
+from flash_ladder.hardware.fragments import columns_from
+from flash_ladder.hardware.smem import transposed
 from flash_ladder.sm120 import cache, forward
 from flash_ladder.sm120.cache import BLOCK, Maps
-from flash_ladder.sm120.problem import Serving
 from flash_ladder.sm120.work import CONSUMERS, Work
 
 

@@ -16,13 +16,14 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import cute
 
-from flash_ladder.common import bytewise, fragments
 from flash_ladder.common.config import Config
-from flash_ladder.common.fragments import columns_from
-from flash_ladder.sm90.channel import Channel
+from flash_ladder.features import fp8
+from flash_ladder.features.split_kv import Serving
+from flash_ladder.hardware import fragments
+from flash_ladder.hardware.channel import Channel
+from flash_ladder.hardware.fragments import columns_from
 from flash_ladder.sm120 import cache, e4m3, forward
 from flash_ladder.sm120.cache import BLOCK, Maps
-from flash_ladder.sm120.problem import Serving
 from flash_ladder.sm120.work import CONSUMERS, Work
 
 
@@ -63,5 +64,5 @@ def consume(cfg: Config, problem: Serving, work: Work, channel: Channel) -> None
             e4m3.add_PV(O, columns_from(P, BLOCK * b, BLOCK), V[b])
         channel.release(step, after_loads=True)
 
-    bytewise.in_order(O)
+    fp8.in_order(O)
     forward.store(problem, work, softmax, O, run=4)

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Float32, Int32, cute
 
-from flash_ladder.common import bytewise, fragments
 from flash_ladder.common.config import Config
-from flash_ladder.common.fragments import columns_from
+from flash_ladder.features import fp8
+from flash_ladder.hardware import fragments
+from flash_ladder.hardware.fragments import columns_from
 
 _ONE = 127  # ue8m0 is an fp32 exponent, and nothing else
 _FOUR_ONES = 0x38383838  # in e4m3
@@ -40,7 +41,7 @@ def _quantize(block: cute.Tensor) -> Block:
         scales.append(_scale_for(fragments.across_quad(largest, cute.arch.fmax)))
         inverse = _as_float(2 * _ONE - scales[r])
         for half in range(2):
-            words[half, r] = bytewise.packed(
+            words[half, r] = fp8.packed(
                 [value * inverse for value in values[4 * half : 4 * half + 4]]
             )
     return Block([words[place] for place in sorted(words)], scales)
@@ -61,7 +62,7 @@ def _as_float(scale: Int32) -> Float32:
 def add_QK(cfg: Config, S: cute.Tensor, Q: list[Block], K: cute.Tensor) -> None:
     """`S += Q @ K.T`, for one block of 16 keys."""
     for chunk, a in enumerate(Q):
-        words = bytewise.keys(K, chunk)
+        words = fp8.keys(K, chunk)
         for half in range(2):
             _mma(cfg, columns_from(S, 8 * half, 8), a, [words[half, 0], words[half, 1]])
 
@@ -71,9 +72,9 @@ def add_PV(cfg: Config, O: cute.Tensor, P: list[Block], V: list[cute.Tensor]) ->
     width = fragments.tile_shape(O)[1] - 8
     for i, a in enumerate(P):
         for chunk in range(width // 32):
-            pair = [bytewise.values(block, chunk) for block in V[2 * i : 2 * i + 2]]
+            pair = [fp8.values(block, chunk) for block in V[2 * i : 2 * i + 2]]
             for half, odd in itertools.product(range(2), range(2)):
-                b = [bytewise.even_and_odd(words[half, 0], words[half, 1])[odd] for words in pair]
+                b = [fp8.even_and_odd(words[half, 0], words[half, 1])[odd] for words in pair]
                 _mma(cfg, columns_from(O, 32 * chunk + 16 * half + 8 * odd, 8), a, b)
         _mma(cfg, columns_from(O, width, 8), a, [_in_register(_FOUR_ONES)] * 2)
 

@@ -16,19 +16,20 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Boolean, Int32, cute
 
-from flash_ladder.common import fragments
 from flash_ladder.common.config import Config
-from flash_ladder.common.fragments import WARP_ROWS
-from flash_ladder.common.mask import Mask, Visits
-from flash_ladder.common.pointers import quotient
-from flash_ladder.common.sequences import Ragged, Span
-from flash_ladder.sm120.problem import Serving
+from flash_ladder.common.mask import BlockRange, Mask
+from flash_ladder.common.seqlens import SeqlenInfo
+from flash_ladder.features.split_kv import Serving
+from flash_ladder.features.varlen import VarlenSeqlens
+from flash_ladder.hardware import fragments
+from flash_ladder.hardware.fragments import WARP_ROWS
+from flash_ladder.hardware.scalars import quotient
 
 CONSUMERS = 4
 
 
 @dataclass(frozen=True)
-class GroupedMask(Mask):
+class PackGqaMask(Mask):
     """The same band, for rows that come `group` to a token."""
 
     group: Int32 = 1
@@ -41,7 +42,7 @@ class GroupedMask(Mask):
 
 
 @dataclass(frozen=True)
-class GroupedRows(Ragged):
+class PackGqaSeqlens(VarlenSeqlens):
     """The queries' sequences, cut into tiles as if each token were `group` rows."""
 
     group: Int32
@@ -60,10 +61,10 @@ class Work:
 
     sequence: Int32
     head_kv: Int32
-    q: Span
-    k: Span
-    mask: GroupedMask
-    keys: Visits
+    q: SeqlenInfo
+    k: SeqlenInfo
+    mask: PackGqaMask
+    keys: BlockRange
     """The CTA's. There may be none."""
     exists: Boolean
     """False for all warps of a CTA whose tile lies past the end of its sequence."""
@@ -81,20 +82,20 @@ class Work:
     def mine(cfg: Config, problem: Serving) -> "Work":
         """Neighbouring CTAs take the heads of the same pages. Late, and so long, tiles go first."""
         shape, parts, rows = problem.forward.shape, problem.parts, _rows(problem)
-        ticket = cute.arch.grid_dim()[0] - 1 - cute.arch.block_idx()[0]
-        rest, head_kv = ticket // shape.heads_kv, ticket % shape.heads_kv
+        work_id = cute.arch.grid_dim()[0] - 1 - cute.arch.block_idx()[0]
+        rest, head_kv = work_id // shape.heads_kv, work_id % shape.heads_kv
         place, split = rest // parts.splits, rest % parts.splits
         height = cfg.tile_q // parts.teams
         sequence, index = rows.locate(0, place, height)
 
-        q, k = shape.queries.span(sequence), shape.keys.span(sequence)
+        q, k = shape.queries.info(sequence), shape.keys.info(sequence)
         plain = shape.window.over(q.length, k.length)
-        mask = GroupedMask(plain.low, plain.high, plain.columns, group=rows.group)
-        keys = _split(mask.visits(index * height, height, cfg.tile_k), problem, split)
+        mask = PackGqaMask(plain.low, plain.high, plain.columns, group=rows.group)
+        keys = _split(mask.block_range(index * height, height, cfg.tile_k), problem, split)
 
-        band, team = cute.arch.warp_idx() // parts.teams, cute.arch.warp_idx() % parts.teams
+        row_block, team = cute.arch.warp_idx() // parts.teams, cute.arch.warp_idx() % parts.teams
         exists = index * height < q.length * rows.group
-        row, part = index * height + WARP_ROWS * band, split * parts.teams + team
+        row, part = index * height + WARP_ROWS * row_block, split * parts.teams + team
         return Work(sequence, head_kv, q, k, mask, keys, exists, row, team, parts.teams, part)
 
     def token_and_head(self, r: int) -> tuple[Int32, Int32]:
@@ -103,15 +104,15 @@ class Work:
         return row // group, self.head_kv * group + row % group
 
 
-def _rows(problem: Serving) -> GroupedRows:
+def _rows(problem: Serving) -> PackGqaSeqlens:
     shape = problem.forward.shape
-    return GroupedRows(**vars(shape.queries), group=shape.heads // shape.heads_kv)
+    return PackGqaSeqlens(**vars(shape.queries), group=shape.heads // shape.heads_kv)
 
 
-def _split(keys: Visits, problem: Serving, split: Int32) -> Visits:
+def _split(keys: BlockRange, problem: Serving, split: Int32) -> BlockRange:
     """The host sized the grid for a full cache. How much of it works depends on the real length."""
     used = cutlass.max(
         cutlass.min(keys.count // problem.parts.least_steps, problem.parts.splits), 1
     )
     begin, end = (keys.count * cutlass.min(s, used) // used for s in (split, split + 1))
-    return Visits(keys.last - begin, end - begin, keys.size)
+    return BlockRange(keys.last - begin, end - begin, keys.size)

@@ -2,10 +2,10 @@
 
 from cutlass import Int32, cute
 
-from flash_ladder.common import fragments, moves, shared_memory
 from flash_ladder.common.config import Config
 from flash_ladder.common.problem import Backward
-from flash_ladder.common.resident import KeyTile
+from flash_ladder.common.scheduler import KeyTile
+from flash_ladder.hardware import copy, fragments, smem
 
 
 def team(cfg: Config) -> int:
@@ -30,9 +30,7 @@ def allocate(cfg: Config, rows: int, columns: int) -> cute.Tensor:
     """A swizzled tile. Its strips are wide unless a warp's part would end in the middle of one."""
     part = columns // team(cfg)
     strip = 128 if columns % 64 == 0 and (part % 64 == 0 or part < 64) else 64
-    return shared_memory.allocate(
-        cfg.dtype, shared_memory.swizzled(cfg.dtype, (rows, columns), strip)
-    )
+    return smem.allocate(cfg.dtype, smem.swizzled(cfg.dtype, (rows, columns), strip))
 
 
 def store(
@@ -47,4 +45,4 @@ def store(
     fragments.scale(dK, problem.scores.scale)
     for fragment, tensor in ((dK, problem.dK), (dV, problem.dV)):
         column = part * fragments.tile_shape(fragment)[1]
-        moves.store_rows(fragment, tile.k.matrix(tensor, tile.head_kv), key, column)
+        copy.store_rows(fragment, tile.k.matrix(tensor, tile.head_kv), key, column)

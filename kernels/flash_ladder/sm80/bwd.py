@@ -16,28 +16,30 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Uint32, cute
 
-from flash_ladder.common import fragments, gradients, moves, scratch, shared_memory
+from flash_ladder.common import gradients
 from flash_ladder.common.config import Config
-from flash_ladder.common.problem import Backward
-from flash_ladder.common.resident import KeyTile
-from flash_ladder.common.scheduler import LongestFirst, Tiling
-from flash_ladder.common.shared_memory import rows_of, transposed
-from flash_ladder.sm80 import backward, mma
+from flash_ladder.common.problem import Backward, Statistics
+from flash_ladder.common.scheduler import KeyTile, LptScheduler, Tiling
+from flash_ladder.hardware import copy, fragments, mma, smem
+from flash_ladder.hardware.smem import rows_of, transposed
+from flash_ladder.sm80 import backward
 from flash_ladder.sm80.loads import Loader
 
 
 @cute.jit
 def launch(cfg: Config, problem: Backward, stream: CUstream) -> None:
-    order = LongestFirst.of(Tiling.keys(problem.shape, cfg.tile_k))
+    scheduler = LptScheduler.of(Tiling.keys(problem.shape, cfg.tile_k))
     threads = 32 * backward.warps(cfg)
-    kernel(cfg, problem, order).launch(
-        grid=order.count, block=threads, min_blocks_per_mp=1, stream=stream
+    kernel(cfg, problem, scheduler).launch(
+        grid=scheduler.count, block=threads, min_blocks_per_mp=1, stream=stream
     )
 
 
 @cute.kernel
-def kernel(cfg: cutlass.Constexpr[Config], problem: Backward, order: LongestFirst[KeyTile]) -> None:
-    tile = order.tile(cute.arch.block_idx()[0])
+def kernel(
+    cfg: cutlass.Constexpr[Config], problem: Backward, scheduler: LptScheduler[KeyTile]
+) -> None:
+    tile = scheduler.tile(cute.arch.block_idx()[0])
     if tile.exists:
         sweep(cfg, problem, tile)
 
@@ -53,9 +55,7 @@ class Queries:
     @staticmethod
     def allocate(cfg: Config) -> "Queries":
         Q, dO = (backward.allocate(cfg, cfg.tile_q, width) for width in (cfg.width, cfg.width_v))
-        return Queries(
-            Q, dO, shared_memory.allocate(Float32, shared_memory.row_major((2, cfg.tile_q)))
-        )
+        return Queries(Q, dO, smem.allocate(Float32, smem.row_major((2, cfg.tile_q))))
 
     def start(
         self, loader: Loader, problem: Backward, tile: KeyTile, row: Int32, head: Int32
@@ -67,16 +67,16 @@ class Queries:
     def per_column(self, which: int, part: Int32, like: cute.Tensor) -> cute.Tensor:
         """LSE or sum_OdO for the part-th share of the queries."""
         share = fragments.tile_shape(like)[1]
-        return moves.load_per_column(
+        return copy.load_per_column(
             cute.local_tile(self.statistics[which, None], (share,), (part,)), like
         )
 
 
 @cute.jit
 def sweep(cfg: Config, problem: Backward, tile: KeyTile) -> None:
-    visits, team = tile.visits(cfg.tile_q), backward.team(cfg)
-    band, part = backward.place(cfg)
-    key, share = tile.key + cfg.warp_rows * band, cfg.tile_q // team
+    q_blocks, team = tile.block_range(cfg.tile_q), backward.team(cfg)
+    row_block, part = backward.place(cfg)
+    key, share = tile.key + cfg.warp_rows * row_block, cfg.tile_q // team
 
     K, V = (backward.allocate(cfg, cfg.tile_k, width) for width in (cfg.width, cfg.width_v))
     all_dS = backward.allocate(cfg, cfg.tile_k, cfg.tile_q)
@@ -87,34 +87,37 @@ def sweep(cfg: Config, problem: Backward, tile: KeyTile) -> None:
 
     loader.start(tile.k.matrix(problem.K, tile.head_kv), tile.key, K)
     loader.start(tile.k.matrix(problem.V, tile.head_kv), tile.key, V)
-    queries.start(loader, problem, tile, *visits.at(0))
+    queries.start(loader, problem, tile, *q_blocks.at(0))
 
-    for step in cutlass.range(visits.count, unroll=1):
-        row, head = visits.at(step)
+    for step in cutlass.range(q_blocks.count, unroll=1):
+        row, head = q_blocks.at(step)
         scores = gradients.scores_by_key(problem, tile, step, key, share * part)
         loader.finish()  # Q and dO have arrived, and every warp has finished the last dQ
 
-        S = mma.product(rows_of(K, cfg.warp_rows, band), rows_of(queries.Q, share, part))
-        P = gradients.probabilities(scores, S, queries.per_column(scratch.LSE, part, S))
+        S = mma.product(rows_of(K, cfg.warp_rows, row_block), rows_of(queries.Q, share, part))
+        P = gradients.probabilities(scores, S, queries.per_column(Statistics.LSE, part, S))
         tile.transposed_mask.apply(P, key, row + share * part, hidden=0.0)
-        dP = mma.product(rows_of(V, cfg.warp_rows, band), rows_of(queries.dO, share, part))
-        sum_OdO = queries.per_column(scratch.SUM_ODO, part, S)
+        dP = mma.product(rows_of(V, cfg.warp_rows, row_block), rows_of(queries.dO, share, part))
+        sum_OdO = queries.per_column(Statistics.SUM_ODO, part, S)
         dS = gradients.softmax_backward(scores, scores.times_slope(P, S), dP, sum_OdO)
         P_16 = fragments.rounded(P, cfg.dtype)
 
-        mine = (cfg.warp_rows, share), (band, part)
-        moves.store(dS, cute.local_tile(all_dS, *mine), by=moves.plain)
+        mine = (cfg.warp_rows, share), (row_block, part)
+        copy.store(dS, cute.local_tile(all_dS, *mine), by=copy.plain)
         if cutlass.const_expr(team > 1):
-            moves.store(P_16, cute.local_tile(all_P, *mine), by=moves.plain)
+            copy.store(P_16, cute.local_tile(all_P, *mine), by=copy.plain)
             cute.arch.sync_threads()  # the team has written both halves
-            P_16, dS = rows_of(all_P, cfg.warp_rows, band), rows_of(all_dS, cfg.warp_rows, band)
+            P_16, dS = (
+                rows_of(all_P, cfg.warp_rows, row_block),
+                rows_of(all_dS, cfg.warp_rows, row_block),
+            )
 
         mma.gemm(dV, P_16, rows_of(transposed(queries.dO), cfg.width_v // team, part))
         mma.gemm(dK, dS, rows_of(transposed(queries.Q), cfg.width // team, part))
         cute.arch.sync_threads()  # all of dS is there, and every warp has finished with Q and dO
 
-        if step + 1 < visits.count:
-            queries.start(loader, problem, tile, *visits.at(step + 1))
+        if step + 1 < q_blocks.count:
+            queries.start(loader, problem, tile, *q_blocks.at(step + 1))
         if cutlass.const_expr(cfg.has("accumulate")):
             add_dQ(cfg, problem, tile, transposed(all_dS), K, row, head)
 

@@ -16,29 +16,31 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import cute
 
-from flash_ladder.common import fragments, gradients, moves
+from flash_ladder.common import gradients
 from flash_ladder.common.config import Config
-from flash_ladder.common.fragments import WARP_ROWS
 from flash_ladder.common.problem import Backward
-from flash_ladder.common.resident import KeyTile
-from flash_ladder.common.scheduler import InOrder, Tiling
-from flash_ladder.common.shared_memory import rows_of, transposed
-from flash_ladder.sm80 import backward, mma
+from flash_ladder.common.scheduler import KeyTile, LinearScheduler, Tiling
+from flash_ladder.hardware import copy, fragments, mma
+from flash_ladder.hardware.fragments import WARP_ROWS
+from flash_ladder.hardware.smem import rows_of, transposed
+from flash_ladder.sm80 import backward
 from flash_ladder.sm80.loads import Loader
 
 
 @cute.jit
 def launch(cfg: Config, problem: Backward, stream: CUstream) -> None:
     assert cfg.tile_q == cfg.tile_k, "each warp takes 16 queries, and then 16 keys"
-    order = InOrder(Tiling.keys(problem.shape, cfg.tile_k))
+    scheduler = LinearScheduler(Tiling.keys(problem.shape, cfg.tile_k))
     threads = 32 * backward.warps(cfg)
-    kernel(cfg, problem, order).launch(grid=order.count, block=threads, stream=stream)
+    kernel(cfg, problem, scheduler).launch(grid=scheduler.count, block=threads, stream=stream)
 
 
 @cute.kernel
-def kernel(cfg: cutlass.Constexpr[Config], problem: Backward, order: InOrder[KeyTile]) -> None:
-    tile = order.tile(cute.arch.block_idx()[0])
-    visits = tile.visits(cfg.tile_q)
+def kernel(
+    cfg: cutlass.Constexpr[Config], problem: Backward, scheduler: LinearScheduler[KeyTile]
+) -> None:
+    tile = scheduler.tile(cute.arch.block_idx()[0])
+    q_blocks = tile.block_range(cfg.tile_q)
     warp = cute.arch.warp_idx()
 
     K, V, Q, dO = (backward.allocate(cfg, cfg.tile_k, cfg.width) for _ in range(4))
@@ -49,8 +51,8 @@ def kernel(cfg: cutlass.Constexpr[Config], problem: Backward, order: InOrder[Key
     loader.start(tile.k.matrix(problem.K, tile.head_kv), tile.key, K)
     loader.start(tile.k.matrix(problem.V, tile.head_kv), tile.key, V)
 
-    for step in cutlass.range(visits.count, unroll=1):
-        first_row, head = visits.at(step)
+    for step in cutlass.range(q_blocks.count, unroll=1):
+        first_row, head = q_blocks.at(step)
         loader.start(tile.q.matrix(problem.Q, head), first_row, Q)
         loader.start(tile.q.matrix(problem.dO, head), first_row, dO)
         loader.finish()
@@ -63,8 +65,8 @@ def kernel(cfg: cutlass.Constexpr[Config], problem: Backward, order: InOrder[Key
         tile.mask.apply(P, row, tile.key, hidden=0.0)
         dP = mma.product(rows_of(dO, WARP_ROWS, warp), V)
         dS = gradients.softmax_backward(problem.scores, P, dP, sum_OdO)
-        moves.store(fragments.rounded(P, cfg.dtype), rows_of(all_P, WARP_ROWS, warp), moves.plain)
-        moves.store(dS, rows_of(all_dS, WARP_ROWS, warp), moves.plain)
+        copy.store(fragments.rounded(P, cfg.dtype), rows_of(all_P, WARP_ROWS, warp), copy.plain)
+        copy.store(dS, rows_of(all_dS, WARP_ROWS, warp), copy.plain)
 
         for part in cutlass.range(cfg.width // 64, unroll=1):  # registers hold 64 columns at once
             dQ = mma.product(dS, rows_of(transposed(K), 64, part))

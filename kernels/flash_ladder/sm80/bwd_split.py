@@ -11,13 +11,13 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import cute
 
-from flash_ladder.common import fragments, gradients, moves, shared_memory
+from flash_ladder.common import gradients
 from flash_ladder.common.config import Config
 from flash_ladder.common.problem import Backward
-from flash_ladder.common.resident import QueryTile
-from flash_ladder.common.scheduler import LongestFirst, Tiling
-from flash_ladder.common.shared_memory import rows_of, transposed
-from flash_ladder.sm80 import bwd, forward, mma, tiles
+from flash_ladder.common.scheduler import LptScheduler, QueryTile, Tiling
+from flash_ladder.hardware import copy, fragments, mma, smem
+from flash_ladder.hardware.smem import rows_of, transposed
+from flash_ladder.sm80 import bwd, forward, tiles
 from flash_ladder.sm80.loads import Loader
 
 
@@ -25,27 +25,29 @@ from flash_ladder.sm80.loads import Loader
 def launch(cfg: Config, problem: Backward, stream: CUstream) -> None:
     bwd.launch(cfg, problem, stream)  # it leaves dQ out when there is no accumulator
     own = tiles.dQ_alone(cfg.spec)
-    order = LongestFirst.of(Tiling.queries(problem.shape, own.tile_q))
-    kernel(own, problem, order).launch(grid=order.count, block=forward.threads(own), stream=stream)
+    scheduler = LptScheduler.of(Tiling.queries(problem.shape, own.tile_q))
+    kernel(own, problem, scheduler).launch(
+        grid=scheduler.count, block=forward.threads(own), stream=stream
+    )
 
 
 @cute.kernel
 def kernel(
-    cfg: cutlass.Constexpr[Config], problem: Backward, order: LongestFirst[QueryTile]
+    cfg: cutlass.Constexpr[Config], problem: Backward, scheduler: LptScheduler[QueryTile]
 ) -> None:
-    tile = order.tile(cute.arch.block_idx()[0])
+    tile = scheduler.tile(cute.arch.block_idx()[0])
     if tile.exists:
         sum_dQ(cfg, problem, tile)
 
 
 @cute.jit
 def sum_dQ(cfg: Config, problem: Backward, tile: QueryTile) -> None:
-    keys, warp = tile.visits(cfg.tile_k), cute.arch.warp_idx()
+    keys, warp = tile.block_range(cfg.tile_k), cute.arch.warp_idx()
     row = tile.row + cfg.warp_rows * warp
 
     all_Q, all_K, all_V = forward.matrices(problem, tile)
     Q, K, V = forward.allocate(cfg, forward.swizzled)
-    dO = shared_memory.allocate(cfg.dtype, forward.swizzled(cfg, (cfg.tile_q, cfg.width_v)))
+    dO = smem.allocate(cfg.dtype, forward.swizzled(cfg, (cfg.tile_q, cfg.width_v)))
     dQ = fragments.zeros(cfg.width, cfg.warp_rows)
     loader = Loader(forward.threads(cfg))
 
@@ -72,4 +74,4 @@ def sum_dQ(cfg: Config, problem: Backward, tile: QueryTile) -> None:
         loader.finish()  # V has arrived, and every warp has finished with K
 
     fragments.scale(dQ, problem.scores.scale)
-    moves.store_rows(dQ, tile.q.matrix(problem.dQ, tile.head), row)
+    copy.store_rows(dQ, tile.q.matrix(problem.dQ, tile.head), row)

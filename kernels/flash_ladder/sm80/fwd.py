@@ -15,22 +15,23 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import cute
 
-from flash_ladder.common import fragments, moves
+from flash_ladder.common import epilogue
 from flash_ladder.common.config import Config
 from flash_ladder.common.problem import Forward
-from flash_ladder.common.resident import QueryTile
-from flash_ladder.common.scheduler import LongestFirst, Tiling
-from flash_ladder.common.shared_memory import rows_of, transposed
+from flash_ladder.common.scheduler import LptScheduler, QueryTile, Tiling
 from flash_ladder.common.softmax import Softmax
-from flash_ladder.sm80 import forward, mma
+from flash_ladder.features import bad_tables
+from flash_ladder.hardware import copy, fragments, mma
+from flash_ladder.hardware.smem import rows_of, transposed
+from flash_ladder.sm80 import forward
 from flash_ladder.sm80.loads import Loader
 
 
 @cute.jit
 def launch(cfg: Config, problem: Forward, stream: CUstream) -> None:
-    order = LongestFirst.of(Tiling.queries(problem.shape, cfg.tile_q))
-    kernel(cfg, problem, order).launch(
-        grid=order.count,
+    scheduler = LptScheduler.of(Tiling.queries(problem.shape, cfg.tile_q))
+    kernel(cfg, problem, scheduler).launch(
+        grid=scheduler.count,
         block=forward.threads(cfg),
         min_blocks_per_mp=1,
         stream=stream,
@@ -39,16 +40,16 @@ def launch(cfg: Config, problem: Forward, stream: CUstream) -> None:
 
 @cute.kernel
 def kernel(
-    cfg: cutlass.Constexpr[Config], problem: Forward, order: LongestFirst[QueryTile]
+    cfg: cutlass.Constexpr[Config], problem: Forward, scheduler: LptScheduler[QueryTile]
 ) -> None:
-    tile = order.tile(cute.arch.block_idx()[0])
+    tile = scheduler.tile(cute.arch.block_idx()[0])
     if tile.exists:
         attend(cfg, problem, tile)
 
 
 @cute.jit
 def attend(cfg: Config, problem: Forward, tile: QueryTile) -> None:
-    keys = tile.visits(cfg.tile_k)
+    keys = tile.block_range(cfg.tile_k)
     warp = cute.arch.warp_idx()
     row = tile.row + cfg.warp_rows * warp
 
@@ -63,7 +64,7 @@ def attend(cfg: Config, problem: Forward, tile: QueryTile) -> None:
     loader.finish()
     my_Q = rows_of(Q, cfg.warp_rows, warp)
     if cutlass.const_expr(cfg.resident_in_registers):
-        my_Q = moves.load(my_Q)
+        my_Q = copy.load(my_Q)
 
     for step in cutlass.range(keys.count, unroll=1):
         loader.start(all_V, keys.start(step), V)
@@ -78,4 +79,5 @@ def attend(cfg: Config, problem: Forward, tile: QueryTile) -> None:
         mma.gemm(O, P, transposed(V))
         loader.finish()  # K has arrived, and every warp has finished with V
 
-    forward.store(problem, tile, row, softmax, O)
+    bad_tables.check_tile(problem, tile, row, softmax)
+    epilogue.store(problem, tile, row, softmax, O)

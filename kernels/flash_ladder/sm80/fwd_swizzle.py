@@ -12,27 +12,31 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import cute
 
-from flash_ladder.common import fragments, moves
+from flash_ladder.common import epilogue
 from flash_ladder.common.config import Config
 from flash_ladder.common.problem import Forward
-from flash_ladder.common.resident import QueryTile
-from flash_ladder.common.scheduler import InOrder, Tiling
-from flash_ladder.common.shared_memory import rows_of, transposed
+from flash_ladder.common.scheduler import LinearScheduler, QueryTile, Tiling
 from flash_ladder.common.softmax import Softmax
-from flash_ladder.sm80 import forward, mma
+from flash_ladder.hardware import copy, fragments, mma
+from flash_ladder.hardware.smem import rows_of, transposed
+from flash_ladder.sm80 import forward
 from flash_ladder.sm80.loads import Loader
 
 
 @cute.jit
 def launch(cfg: Config, problem: Forward, stream: CUstream) -> None:
-    order = InOrder(Tiling.queries(problem.shape, cfg.tile_q))
-    kernel(cfg, problem, order).launch(grid=order.count, block=forward.threads(cfg), stream=stream)
+    scheduler = LinearScheduler(Tiling.queries(problem.shape, cfg.tile_q))
+    kernel(cfg, problem, scheduler).launch(
+        grid=scheduler.count, block=forward.threads(cfg), stream=stream
+    )
 
 
 @cute.kernel
-def kernel(cfg: cutlass.Constexpr[Config], problem: Forward, order: InOrder[QueryTile]) -> None:
-    tile = order.tile(cute.arch.block_idx()[0])
-    keys = tile.visits(cfg.tile_k)
+def kernel(
+    cfg: cutlass.Constexpr[Config], problem: Forward, scheduler: LinearScheduler[QueryTile]
+) -> None:
+    tile = scheduler.tile(cute.arch.block_idx()[0])
+    keys = tile.block_range(cfg.tile_k)
     warp = cute.arch.warp_idx()
     row = tile.row + cfg.warp_rows * warp
 
@@ -50,11 +54,11 @@ def kernel(cfg: cutlass.Constexpr[Config], problem: Forward, order: InOrder[Quer
         loader.copy(all_V, keys.start(step), V)
         cute.arch.sync_threads()  # every thread's part of the tiles has arrived
 
-        S = mma.product(my_Q, K, by=moves.ldmatrix)
+        S = mma.product(my_Q, K, by=copy.ldmatrix)
         softmax.step(S, tile.mask, row, keys.start(step))
         softmax.rescale(O)
         P = fragments.rounded(S, cfg.dtype)
-        mma.gemm(O, P, transposed(V), by=moves.ldmatrix)
+        mma.gemm(O, P, transposed(V), by=copy.ldmatrix)
         cute.arch.sync_threads()  # every warp has finished with them
 
-    forward.store(problem, tile, row, softmax, O)
+    epilogue.store(problem, tile, row, softmax, O)

@@ -57,7 +57,7 @@ class Loader:
         self,
         op: cute.atom.CopyOp,
         matrix: cute.Tensor,
-        corner: tuple[Int32, Int32 | int],
+        coord: tuple[Int32, Int32 | int],
         tile: cute.Tensor,
     ) -> _Share:
         """The threads form a block, `down` by `across`, that steps over the tile."""
@@ -70,12 +70,12 @@ class Loader:
         thread = cute.arch.thread_idx()[0]
         copy = cute.make_tiled_copy_tv(atom, block, cute.make_layout((1, piece))).get_slice(thread)
 
-        rows_left = matrix.shape[0] - corner[0] - (thread >> across.bit_length() - 1)
-        columns_left = matrix.shape[1] - corner[1] - piece * (thread & across - 1)
+        rows_left = matrix.shape[0] - coord[0] - (thread >> across.bit_length() - 1)
+        columns_left = matrix.shape[1] - coord[1] - piece * (thread & across - 1)
         inside = cute.make_rmem_tensor((1, rows // down, columns // (piece * across)), Boolean)
         for i, j in itertools.product(*map(range, inside.shape[1:])):
             inside[0, i, j] = (i * down < rows_left) & (j * across * piece < columns_left)
 
-        first = cute.domain_offset(corner, matrix).iterator.align(16)
+        first = cute.domain_offset(coord, matrix).iterator.align(16)
         source = cute.make_tensor(first, cute.make_layout((rows, columns), stride=matrix.stride))
         return _Share(copy, copy.partition_S(source), copy.partition_D(tile), inside)

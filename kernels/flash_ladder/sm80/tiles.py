@@ -8,8 +8,8 @@ each block that it reads then feeds twice as many MMAs.
 from dataclasses import replace
 
 from flash_ladder import cards
+from flash_ladder.abi import Spec
 from flash_ladder.common.config import Config
-from flash_ladder.runtime.spec import Spec
 
 
 def teaching(spec: Spec) -> Config:
@@ -19,7 +19,7 @@ def teaching(spec: Spec) -> Config:
 
 def forward(spec: Spec) -> Config:
     """Each of these fits in 99 KB."""
-    cfg = Config(spec, tile_q=64, tile_k=64, pad_to=32, slack=8)
+    cfg = Config(spec, tile_q=64, tile_k=64, pad_to=32, rescale_threshold=8)
     if spec.mods:  # they need registers of their own
         return cfg
     if max(cfg.width, cfg.width_v) <= 64:
@@ -33,7 +33,7 @@ def forward(spec: Spec) -> Config:
 def backward(spec: Spec) -> Config:
     """The largest tiles that fit the card."""
     # A softcap keeps S alive beside P and dP, and mods and ragged lengths take registers too.
-    crowded = bool({"softcap", "ragged"} & set(spec.traits) or spec.mods)
+    crowded = bool({"softcap", "varlen"} & set(spec.traits) or spec.mods)
     narrow = Config(spec, tile_q=32, tile_k=128, warp_rows=32, pad_to=32)
     if narrow.width + narrow.width_v <= 128:
         tile_q = 32 if spec.mods else 64

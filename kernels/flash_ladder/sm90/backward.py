@@ -5,48 +5,27 @@ P^T and dS^T are the left operands of `dV = P^T dO` and `dK = dS^T Q`, and stay 
 """
 
 from dataclasses import dataclass
-from typing import Self
 
 import cutlass
 from cutlass import Int32, Int64, cute
 from cutlass.memory import SmemAllocator
 
-from flash_ladder.common import fragments, moves, scratch, shared_memory
+from flash_ladder.common import backward_maps
 from flash_ladder.common.config import Config
-from flash_ladder.common.fragments import WARP_ROWS
 from flash_ladder.common.problem import Backward
-from flash_ladder.common.resident import KeyTile
-from flash_ladder.common.sequences import Corner
-from flash_ladder.common.shared_memory import rows_of, transposed
-from flash_ladder.sm90 import clipping, tma, wgmma
-from flash_ladder.sm90.channel import Channel
-from flash_ladder.sm90.tma import TensorMap
+from flash_ladder.common.scheduler import KeyTile
+from flash_ladder.hardware import copy, fragments, smem, tma, wgmma
+from flash_ladder.hardware.channel import Channel
+from flash_ladder.hardware.fragments import WARP_ROWS
+from flash_ladder.hardware.scalars import TileCoord
+from flash_ladder.hardware.smem import rows_of, transposed
 
 CONSUMERS = 2
 WARPS = 4 * CONSUMERS
 
 
 @dataclass(frozen=True)
-class Maps:
-    K: TensorMap
-    V: TensorMap
-    Q: TensorMap
-    dO: TensorMap
-    statistics: TensorMap
-
-    @classmethod
-    def of(cls, problem: Backward, cfg: Config) -> Self:
-        both = problem.statistics.tensor
-        by_row = cute.make_tensor(both.iterator, cute.select(both.layout, mode=[1, 0, 2, 3]))
-        frame = clipping.frame(cfg)
-        return cls(
-            K=frame.for_loads(problem.K, (cfg.tile_k, cfg.width)),
-            V=frame.for_loads(problem.V, (cfg.tile_k, cfg.width_v)),
-            Q=frame.for_loads(problem.Q, (cfg.tile_q, cfg.width)),
-            dO=frame.for_loads(problem.dO, (cfg.tile_q, cfg.width_v)),
-            statistics=frame.for_loads(by_row, (cfg.tile_q, 2), swizzled=False),
-        )
-
+class Maps(backward_maps.Maps):
     def open(self, cfg: Config) -> list[Channel]:
         """Two channels: the resident `(K, V)`, and the streamed `(Q, dO, statistics)`."""
         keys = [self.K, self.V], cfg.resident_slots
@@ -54,18 +33,12 @@ class Maps:
         return Channel.open_all(keys, queries, consumer_warps=WARPS)
 
 
-def query_corners(problem: Backward, tile: KeyTile, row: Int32, head: Int32) -> tuple[Corner, ...]:
+def query_coords(
+    problem: Backward, tile: KeyTile, row: Int32, head: Int32
+) -> tuple[TileCoord, ...]:
     """Where the streamed channel's three tiles start."""
-    corner = tile.q.corner(row, head)
-    return corner, corner, problem.statistics.corner(tile.q, row, head)
-
-
-def LSE(statistics: cute.Tensor, like: cute.Tensor) -> cute.Tensor:
-    return moves.load_per_column(statistics[None, scratch.LSE], like)
-
-
-def sum_OdO(statistics: cute.Tensor, like: cute.Tensor) -> cute.Tensor:
-    return moves.load_per_column(statistics[None, scratch.SUM_ODO], like)
+    coord = tile.q.coord(row, head)
+    return coord, coord, problem.statistics.coord(tile.q, row, head)
 
 
 @dataclass(frozen=True)
@@ -85,15 +58,15 @@ class Exchange:
         """Call this just before `Maps.open`, whose CTA-wide barrier covers ours too."""
         assert cfg.tile_k == CONSUMERS * wgmma.ROWS
         assert cfg.tile_q // 64 * cute.ceil_div(cfg.width, 64) == CONSUMERS
-        layout = shared_memory.swizzled(cfg.dtype, (cfg.tile_k, cfg.tile_q, 2))
-        buffer = shared_memory.allocate(cfg.dtype, layout)
+        layout = smem.swizzled(cfg.dtype, (cfg.tile_k, cfg.tile_q, 2))
+        buffer = smem.allocate(cfg.dtype, layout)
         barrier = SmemAllocator().allocate_array(Int64, 1, byte_alignment=8)
         if cute.arch.thread_idx()[0] == 0:
             cute.arch.mbarrier_init(barrier, WARPS)
         return Exchange(buffer, barrier)
 
     def share(self, n: Int32, dS: cute.Tensor, warp: Int32) -> None:
-        moves.store(dS, rows_of(self.buffer[None, None, n & 1], WARP_ROWS, warp), by=moves.stmatrix)
+        copy.store(dS, rows_of(self.buffer[None, None, n & 1], WARP_ROWS, warp), by=copy.stmatrix)
         tma.publish()
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive(self.shared_by_all)
@@ -150,5 +123,5 @@ def columns_to_add(cfg: Config, warpgroup: Int32) -> Int32 | int:
 
 def store(problem: Backward, tile: KeyTile, key: Int32, dK: cute.Tensor, dV: cute.Tensor) -> None:
     fragments.scale(dK, problem.scores.scale)
-    moves.store_rows(dV, tile.k.matrix(problem.dV, tile.head_kv), key)
-    moves.store_rows(dK, tile.k.matrix(problem.dK, tile.head_kv), key)
+    copy.store_rows(dV, tile.k.matrix(problem.dV, tile.head_kv), key)
+    copy.store_rows(dK, tile.k.matrix(problem.dK, tile.head_kv), key)

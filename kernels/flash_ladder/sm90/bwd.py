@@ -28,17 +28,18 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Int32, Int64, cute
 
-from flash_ladder.common import fragments, gradients
+from flash_ladder.common import gradients
 from flash_ladder.common.config import Config
 from flash_ladder.common.problem import Backward
-from flash_ladder.common.resident import KeyTile
-from flash_ladder.common.scheduler import LongestFirst
-from flash_ladder.common.shared_memory import transposed
-from flash_ladder.sm90 import backward, by_head, clipping, courier, roles, wgmma
+from flash_ladder.common.scheduler import KeyTile, LptScheduler
+from flash_ladder.features import gqa_order, varlen
+from flash_ladder.hardware import fragments, wgmma
+from flash_ladder.hardware.channel import Channel
+from flash_ladder.hardware.smem import transposed
+from flash_ladder.sm90 import backward, dq_reduce, roles
 from flash_ladder.sm90.backward import CONSUMERS, Exchange, Maps, Share
-from flash_ladder.sm90.channel import Channel
-from flash_ladder.sm90.courier import Courier
-from flash_ladder.sm90.tickets import Tickets
+from flash_ladder.sm90.dq_reduce import DQReduce
+from flash_ladder.sm90.persistent import PersistentScheduler
 
 
 @dataclass(frozen=True)
@@ -48,70 +49,74 @@ class Shared:
     keys: Channel
     queries: Channel
     dS: Exchange
-    dQ: Courier
-    tickets: Tickets
+    dQ: DQReduce
+    work: PersistentScheduler
 
 
 @cute.jit
 def launch(cfg: Config, problem: Backward, stream: CUstream) -> None:
     is_sloped = cfg.has("softcap") or "slope" in cfg.spec.program.results
     assert not is_sloped, "that is for sm90_bwd_split"
-    order = by_head.key_tiles(clipping.clipped(cfg, problem.shape), cfg.tile_k)
-    ctas = cutlass.min(problem.shape.sm_count, order.count)
-    kernel(cfg, problem, Maps.of(problem, cfg), order).launch(
+    scheduler = gqa_order.key_tiles(varlen.for_ragged_maps(cfg, problem.shape), cfg.tile_k)
+    ctas = cutlass.min(problem.shape.sm_count, scheduler.count)
+    kernel(cfg, problem, Maps.of(problem, cfg, varlen.maps(cfg)), scheduler).launch(
         grid=ctas, block=roles.threads(CONSUMERS), min_blocks_per_mp=1, stream=stream
     )
 
 
 @cute.kernel
 def kernel(
-    cfg: cutlass.Constexpr[Config], problem: Backward, maps: Maps, order: LongestFirst[KeyTile]
+    cfg: cutlass.Constexpr[Config], problem: Backward, maps: Maps, scheduler: LptScheduler[KeyTile]
 ) -> None:
     dS = Exchange.open(cfg)
     keys, queries = maps.open(cfg)
-    tickets = Tickets.beside(keys, problem.counter, order)
-    shared = Shared(keys, queries, dS, Courier.open(backward.WARPS), tickets)
+    work = PersistentScheduler.beside(keys, problem.counter, scheduler)
+    shared = Shared(keys, queries, dS, DQReduce.open(backward.WARPS), work)
     if roles.in_producer_group():
         roles.become_producer(CONSUMERS, roles.is_busy(cfg))
         if cute.arch.warp_idx() == 0:
-            produce(cfg, problem, shared, order)
+            produce(cfg, problem, shared, scheduler)
         elif cute.arch.warp_idx() >= 2:
             group = cute.arch.warp_idx() - 2
-            shared.dQ.serve(group, backward.columns_to_add(cfg, group))
+            shared.dQ.reduce_warp(group, backward.columns_to_add(cfg, group))
     else:
-        consume(cfg, problem, shared, order, roles.become_consumer(CONSUMERS, roles.is_busy(cfg)))
+        consume(
+            cfg, problem, shared, scheduler, roles.become_consumer(CONSUMERS, roles.is_busy(cfg))
+        )
 
 
 @cute.jit
-def produce(cfg: Config, problem: Backward, shared: Shared, order: LongestFirst[KeyTile]) -> None:
+def produce(
+    cfg: Config, problem: Backward, shared: Shared, scheduler: LptScheduler[KeyTile]
+) -> None:
     """`t` counts key tiles and `n` counts Q tiles, here and in `consume`."""
-    keys, queries, tickets = shared.keys, shared.queries, shared.tickets
+    keys, queries, work = shared.keys, shared.queries, shared.work
     t, n = Int32(0), Int32(0)
-    ticket = tickets.first()
-    while ticket < order.count:
-        tile = order.tile(ticket)
-        visits = tile.visits(cfg.tile_q)
-        queries.load(n, *backward.query_corners(problem, tile, *visits.at(0)))
-        tickets.post(t, ticket)
+    work_id = work.first()
+    while work_id < scheduler.count:
+        tile = scheduler.tile(work_id)
+        q_blocks = tile.block_range(cfg.tile_q)
+        queries.load(n, *backward.query_coords(problem, tile, *q_blocks.at(0)))
+        work.post(t, work_id)
         keys.fill(t, tile.keys, tile.keys)
-        for step in cutlass.range(1, visits.count, unroll=1):
-            queries.load(n + step, *backward.query_corners(problem, tile, *visits.at(step)))
-        t, n = t + 1, n + visits.count
-        ticket = tickets.draw()
+        for step in cutlass.range(1, q_blocks.count, unroll=1):
+            queries.load(n + step, *backward.query_coords(problem, tile, *q_blocks.at(step)))
+        t, n = t + 1, n + q_blocks.count
+        work_id = work.next()
 
-    tickets.post(t, ticket)  # a ticket past the end sends the consumers home
+    work.post(t, work_id)  # a ticket past the end sends the consumers home
     keys.wake(t)
 
 
 @cute.jit
 def consume(
-    cfg: Config, problem: Backward, shared: Shared, order: LongestFirst[KeyTile], warp: Int32
+    cfg: Config, problem: Backward, shared: Shared, scheduler: LptScheduler[KeyTile], warp: Int32
 ) -> None:
     t, n = Int32(0), Int32(0)
-    ticket = shared.tickets.read(t)
-    while ticket < order.count:
-        tile = order.tile(ticket)
-        steps = tile.visits(cfg.tile_q).count
+    work_id = shared.work.read(t)
+    while work_id < scheduler.count:
+        tile = scheduler.tile(work_id)
+        steps = tile.block_range(cfg.tile_q).count
         K, V = shared.keys.tiles(t)
         dK, dV = fragments.zeros(cfg.width), fragments.zeros(cfg.width_v)
         sweep = Sweep(cfg, problem, shared, Share.of(cfg, warp), tile, n, K, V, dK, dV)
@@ -124,8 +129,8 @@ def consume(
 
         backward.store(problem, tile, sweep.key, dK, dV)
         t, n = t + 1, n + steps
-        ticket = shared.tickets.read(t)
-    shared.dQ.dismiss(warp)
+        work_id = shared.work.read(t)
+    shared.dQ.finish(warp)
 
 
 @dataclass(frozen=True)
@@ -157,16 +162,16 @@ class Sweep:
         Q, dO, statistics = shared.queries.wait_all(n)
         # Under a GEMM a read of shared memory is slow. So LSE goes first, if registers allow.
         is_early = cfg.tile_q == 64 and not cfg.spec.mods
-        LSE = backward.LSE(statistics, S) if is_early else None
+        LSE = gradients.LSE(statistics, S) if is_early else None
         wgmma.gemm(S, wgmma.my_rows(self.K, warp), Q)
         wgmma.gemm(dP, wgmma.my_rows(self.V, warp), dO)
         wgmma.wait(pending=1)  # S is ready; dP is still running
-        P = gradients.probabilities(scores, S, LSE if is_early else backward.LSE(statistics, S))
-        row, _ = self.tile.visits(cfg.tile_q).at(step)
+        P = gradients.probabilities(scores, S, LSE if is_early else gradients.LSE(statistics, S))
+        row, _ = self.tile.block_range(cfg.tile_q).at(step)
         self.tile.transposed_mask.apply(P, self.key, row, hidden=0.0)
         earlier_dS = None if is_first else shared.dS.wait(n - 1)
         wgmma.wait()
-        dS = gradients.softmax_backward(scores, P, dP, backward.sum_OdO(statistics, S))
+        dS = gradients.softmax_backward(scores, P, dP, gradients.sum_OdO(statistics, S))
         P_16 = fragments.rounded(P, cfg.dtype)
 
         if not is_first:
@@ -189,8 +194,8 @@ class Sweep:
 
     @cute.jit
     def _send(self, dQ: cute.Tensor, step: Int32) -> None:
-        first_row, head = self.tile.visits(self.cfg.tile_q).at(step)
+        first_row, head = self.tile.block_range(self.cfg.tile_q).at(step)
         row = first_row + self.mine.row
         target = self.problem.dQ.at(self.tile.q, row, head, self.mine.column).toint()
-        address = target if row < self.tile.q.length else Int64(courier.NOWHERE)
+        address = target if row < self.tile.q.length else Int64(dq_reduce.NOWHERE)
         self.shared.dQ.send(dQ, self.mine.warp, address)

@@ -21,32 +21,35 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import cute
 
-from flash_ladder.common import fragments, gradients
+from flash_ladder.common import gradients
 from flash_ladder.common.config import Config
 from flash_ladder.common.problem import Backward
-from flash_ladder.common.resident import KeyTile
-from flash_ladder.common.scheduler import InOrder, Tiling
-from flash_ladder.common.shared_memory import transposed
-from flash_ladder.sm90 import backward, wgmma
+from flash_ladder.common.scheduler import KeyTile, LinearScheduler, Tiling
+from flash_ladder.hardware import fragments, wgmma
+from flash_ladder.hardware.smem import transposed
+from flash_ladder.sm90 import backward
 from flash_ladder.sm90.backward import Exchange, Maps, Share
 
 
 @cute.jit
 def launch(cfg: Config, problem: Backward, stream: CUstream) -> None:
-    order = InOrder(Tiling.keys(problem.shape, cfg.tile_k))
-    kernel(cfg, problem, Maps.of(problem, cfg), order).launch(
-        grid=order.count, block=32 * backward.WARPS, min_blocks_per_mp=1, stream=stream
+    scheduler = LinearScheduler(Tiling.keys(problem.shape, cfg.tile_k))
+    kernel(cfg, problem, Maps.of(problem, cfg), scheduler).launch(
+        grid=scheduler.count, block=32 * backward.WARPS, min_blocks_per_mp=1, stream=stream
     )
 
 
 @cute.kernel
 def kernel(
-    cfg: cutlass.Constexpr[Config], problem: Backward, maps: Maps, order: InOrder[KeyTile]
+    cfg: cutlass.Constexpr[Config],
+    problem: Backward,
+    maps: Maps,
+    scheduler: LinearScheduler[KeyTile],
 ) -> None:
     exchange = Exchange.open(cfg)
     keys, queries = maps.open(cfg)
-    tile = order.tile(cute.arch.block_idx()[0])
-    visits = tile.visits(cfg.tile_q)
+    tile = scheduler.tile(cute.arch.block_idx()[0])
+    q_blocks = tile.block_range(cfg.tile_q)
     warp = cute.arch.warp_idx()
     key, mine = tile.key + fragments.WARP_ROWS * warp, Share.of(cfg, warp)
     S, dP, dQ = (
@@ -58,21 +61,21 @@ def kernel(
 
     if warp == 0:
         keys.load(0, tile.keys, tile.keys)
-        queries.load(0, *backward.query_corners(problem, tile, *visits.at(0)))
+        queries.load(0, *backward.query_coords(problem, tile, *q_blocks.at(0)))
     K, V = keys.wait_all(0)
 
-    for step in cutlass.range(visits.count, unroll=1):
-        if (warp == 0) & (step + 1 < visits.count):
-            queries.load(step + 1, *backward.query_corners(problem, tile, *visits.at(step + 1)))
-        row, head = visits.at(step)
+    for step in cutlass.range(q_blocks.count, unroll=1):
+        if (warp == 0) & (step + 1 < q_blocks.count):
+            queries.load(step + 1, *backward.query_coords(problem, tile, *q_blocks.at(step + 1)))
+        row, head = q_blocks.at(step)
         Q, dO, statistics = queries.wait_all(step)
 
         wgmma.gemm(S, wgmma.my_rows(K, warp), Q)
         wgmma.gemm(dP, wgmma.my_rows(V, warp), dO)
         wgmma.wait()
-        P = gradients.probabilities(problem.scores, S, backward.LSE(statistics, S))
+        P = gradients.probabilities(problem.scores, S, gradients.LSE(statistics, S))
         tile.transposed_mask.apply(P, key, row, hidden=0.0)
-        dS = gradients.softmax_backward(problem.scores, P, dP, backward.sum_OdO(statistics, S))
+        dS = gradients.softmax_backward(problem.scores, P, dP, gradients.sum_OdO(statistics, S))
         exchange.share(step, dS, warp)
 
         wgmma.gemm(dV, fragments.rounded(P, cfg.dtype), transposed(dO), accumulate=True)

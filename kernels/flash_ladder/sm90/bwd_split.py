@@ -25,27 +25,28 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, cute
 
-from flash_ladder.common import fragments, gradients, moves, shared_memory
+from flash_ladder.common import gradients
 from flash_ladder.common.config import Config
 from flash_ladder.common.problem import Backward
-from flash_ladder.common.resident import KeyTile, QueryTile
-from flash_ladder.common.scheduler import LongestFirst, Tiling
-from flash_ladder.common.shared_memory import transposed
-from flash_ladder.sm90 import backward, clipping, roles, wgmma
+from flash_ladder.common.scheduler import KeyTile, LptScheduler, QueryTile, Tiling
+from flash_ladder.features import varlen
+from flash_ladder.hardware import copy, fragments, smem, wgmma
+from flash_ladder.hardware.channel import Channel
+from flash_ladder.hardware.smem import transposed
+from flash_ladder.sm90 import backward, roles
 from flash_ladder.sm90.backward import CONSUMERS, Maps
-from flash_ladder.sm90.channel import Channel
 
 
 @cute.jit
 def launch(cfg: Config, problem: Backward, stream: CUstream) -> None:
-    threads, shape = roles.threads(CONSUMERS), clipping.clipped(cfg, problem.shape)
-    by_keys = LongestFirst.of(Tiling.keys(shape, cfg.tile_k))
-    dK_dV_kernel(cfg, problem, Maps.of(problem, cfg), by_keys).launch(
+    threads, shape = roles.threads(CONSUMERS), varlen.for_ragged_maps(cfg, problem.shape)
+    by_keys = LptScheduler.of(Tiling.keys(shape, cfg.tile_k))
+    dK_dV_kernel(cfg, problem, Maps.of(problem, cfg, varlen.maps(cfg)), by_keys).launch(
         grid=by_keys.count, block=threads, min_blocks_per_mp=1, stream=stream
     )
     mirrored = replace(cfg, tile_q=CONSUMERS * wgmma.ROWS, tile_k=cfg.tile_q)
-    by_queries = LongestFirst.of(Tiling.queries(shape, mirrored.tile_q))
-    dQ_kernel(mirrored, problem, Maps.of(problem, mirrored), by_queries).launch(
+    by_queries = LptScheduler.of(Tiling.queries(shape, mirrored.tile_q))
+    dQ_kernel(mirrored, problem, Maps.of(problem, mirrored, varlen.maps(cfg)), by_queries).launch(
         grid=by_queries.count, block=threads, min_blocks_per_mp=1, stream=stream
     )
 
@@ -61,7 +62,7 @@ class Handover:
     @staticmethod
     def open(cfg: Config) -> "Handover":
         layout = cute.make_layout((4, wgmma.THREADS, cfg.tile_q // 8))
-        return Handover(shared_memory.allocate(Float32, layout))
+        return Handover(smem.allocate(Float32, layout))
 
     def give(self, P: cute.Tensor) -> None:
         cute.arch.barrier(barrier_id=self.EMPTY, number_of_threads=2 * wgmma.THREADS)
@@ -82,19 +83,19 @@ class Handover:
 
 @cute.kernel
 def dK_dV_kernel(
-    cfg: cutlass.Constexpr[Config], problem: Backward, maps: Maps, order: LongestFirst[KeyTile]
+    cfg: cutlass.Constexpr[Config], problem: Backward, maps: Maps, scheduler: LptScheduler[KeyTile]
 ) -> None:
-    roles.leave_if(order.is_spare(cute.arch.block_idx()[0]))
+    roles.leave_if(scheduler.is_spare(cute.arch.block_idx()[0]))
     handover = Handover.open(cfg)
     keys, queries = maps.open(cfg)
-    tile = order.tile(cute.arch.block_idx()[0])
+    tile = scheduler.tile(cute.arch.block_idx()[0])
     if roles.in_producer_group():
         roles.become_producer(CONSUMERS, roles.is_busy(cfg))
         if cute.arch.warp_idx() == 0:
-            visits = tile.visits(cfg.tile_q)
+            q_blocks = tile.block_range(cfg.tile_q)
             keys.load(0, tile.keys, tile.keys)
-            for step in cutlass.range(visits.count, unroll=1):
-                queries.load(step, *backward.query_corners(problem, tile, *visits.at(step)))
+            for step in cutlass.range(q_blocks.count, unroll=1):
+                queries.load(step, *backward.query_coords(problem, tile, *q_blocks.at(step)))
     else:
         warp = roles.become_consumer(CONSUMERS, roles.is_busy(cfg))
         key = tile.key + fragments.WARP_ROWS * (warp & 3)
@@ -115,22 +116,22 @@ def sum_dV(
     queries: Channel,
     handover: Handover,
 ) -> None:
-    visits = tile.visits(cfg.tile_q)
+    q_blocks = tile.block_range(cfg.tile_q)
     S, dV = fragments.allocate(cfg.tile_q), fragments.zeros(cfg.width_v)
     K = wgmma.my_rows(K, cute.arch.warp_idx() & 3, cfg.resident_in_registers)
-    for step in cutlass.range(visits.count, unroll=1):
+    for step in cutlass.range(q_blocks.count, unroll=1):
         Q, dO, statistics = queries.wait_all(step)
         wgmma.gemm(S, K, Q)
-        LSE = backward.LSE(statistics, S)
+        LSE = gradients.LSE(statistics, S)
         wgmma.wait()
         scores = gradients.scores_by_key(problem, tile, step, key)
         P = gradients.probabilities(scores, S, LSE)
-        tile.transposed_mask.apply(P, key, visits.at(step)[0], hidden=0.0)
+        tile.transposed_mask.apply(P, key, q_blocks.at(step)[0], hidden=0.0)
         wgmma.gemm(dV, fragments.rounded(P, cfg.dtype), transposed(dO), accumulate=True)
         handover.give(scores.times_slope(P, S))
         wgmma.wait()
         queries.release(step, after_loads=True)  # of the statistics
-    moves.store_rows(dV, tile.k.matrix(problem.dV, tile.head_kv), key)
+    copy.store_rows(dV, tile.k.matrix(problem.dV, tile.head_kv), key)
 
 
 @cute.jit
@@ -149,44 +150,47 @@ def sum_dK(
         fragments.zeros(cfg.width),
     )
     V = wgmma.my_rows(V, cute.arch.warp_idx() & 3, cfg.resident_in_registers)
-    for step in cutlass.range(tile.visits(cfg.tile_q).count, unroll=1):
+    for step in cutlass.range(tile.block_range(cfg.tile_q).count, unroll=1):
         handover.ask()
         Q, dO, statistics = queries.wait_all(step)
         wgmma.gemm(dP, V, dO)
         handover.take(P)
         wgmma.wait()
-        sum_OdO = backward.sum_OdO(statistics, dP)
+        sum_OdO = gradients.sum_OdO(statistics, dP)
         dS = gradients.softmax_backward(problem.scores, P, dP, sum_OdO)
         wgmma.gemm(dK, dS, transposed(Q), accumulate=True)
         wgmma.wait()
         queries.release(step, after_loads=True)  # of the statistics
     fragments.scale(dK, problem.scores.scale)
-    moves.store_rows(dK, tile.k.matrix(problem.dK, tile.head_kv), key)
+    copy.store_rows(dK, tile.k.matrix(problem.dK, tile.head_kv), key)
 
 
 @cute.kernel
 def dQ_kernel(
-    cfg: cutlass.Constexpr[Config], problem: Backward, maps: Maps, order: LongestFirst[QueryTile]
+    cfg: cutlass.Constexpr[Config],
+    problem: Backward,
+    maps: Maps,
+    scheduler: LptScheduler[QueryTile],
 ) -> None:
     """Shaped like a forward: a CTA keeps queries, and streams keys."""
-    roles.leave_if(order.is_spare(cute.arch.block_idx()[0]))
+    roles.leave_if(scheduler.is_spare(cute.arch.block_idx()[0]))
     # At dim 256 there is room for three streamed tiles. V is the one that is released early.
     V_slots = 1 if cutlass.const_expr(cfg.width + cfg.width_v > 448) else cfg.slots
     streams = ([maps.Q, maps.dO], 1), ([maps.K], cfg.slots), ([maps.V], V_slots)
     queries, K, V = Channel.open_all(*streams, consumer_warps=backward.WARPS)
-    ticket = cute.arch.block_idx()[0]
+    work_id = cute.arch.block_idx()[0]
     if roles.in_producer_group():
         roles.become_producer(CONSUMERS, roles.is_busy(cfg))
         if cute.arch.warp_idx() == 0:
-            tile = order.tile(ticket)
-            keys = tile.visits(cfg.tile_k)
+            tile = scheduler.tile(work_id)
+            keys = tile.block_range(cfg.tile_k)
             queries.load(0, tile.queries, tile.queries)
             for step in cutlass.range(keys.count, unroll=1):
                 K.load(step, tile.keys(keys.start(step)))
                 V.load(step, tile.keys(keys.start(step)))
     else:
         warp = roles.become_consumer(CONSUMERS, roles.is_busy(cfg))
-        sum_dQ(cfg, problem, order.tile(ticket), queries, K, V, warp)
+        sum_dQ(cfg, problem, scheduler.tile(work_id), queries, K, V, warp)
 
 
 @cute.jit
@@ -199,7 +203,7 @@ def sum_dQ(
     V: Channel,
     warp: Int32,
 ) -> None:
-    keys, row = tile.visits(cfg.tile_k), tile.row + fragments.WARP_ROWS * warp
+    keys, row = tile.block_range(cfg.tile_k), tile.row + fragments.WARP_ROWS * warp
     S, dP, dQ = (
         fragments.allocate(cfg.tile_k),
         fragments.allocate(cfg.tile_k),
@@ -223,4 +227,4 @@ def sum_dQ(
         wgmma.wait()
         K.release(step)
     fragments.scale(dQ, problem.scores.scale)
-    moves.store_rows(dQ, tile.q.matrix(problem.dQ, tile.head), row)
+    copy.store_rows(dQ, tile.q.matrix(problem.dQ, tile.head), row)

@@ -1,52 +1,61 @@
 """What the Hopper forward stages share: tensor maps, shared memory, registers, the epilogue."""
 
-from dataclasses import dataclass, replace
-from typing import cast
+from dataclasses import dataclass
+from typing import Any
 
 from cutlass import Int32, cute
 
-from flash_ladder.common import fragments, moves
 from flash_ladder.common.config import Config
-from flash_ladder.common.fragments import WARP_ROWS
 from flash_ladder.common.problem import Forward
-from flash_ladder.common.resident import QueryTile
-from flash_ladder.common.scheduler import Tiling
-from flash_ladder.common.sequences import Ragged
-from flash_ladder.common.softmax import Softmax
-from flash_ladder.sm90 import clipping, pages, wgmma
-from flash_ladder.sm90.bands import GroupTiling
-from flash_ladder.sm90.channel import Channel, Source
-from flash_ladder.sm90.gather import Gather
-from flash_ladder.sm90.outbox import Outbox
-from flash_ladder.sm90.tma import TensorMap
+from flash_ladder.common.scheduler import QueryTile
+from flash_ladder.hardware import copy, fragments, tma, wgmma
+from flash_ladder.hardware.channel import Channel, Source
+from flash_ladder.hardware.fragments import WARP_ROWS
+from flash_ladder.hardware.scalars import TileCoord
+from flash_ladder.hardware.tma import MapMaker, TensorMap
+
+# The way out of registers: `stmatrix` into shared memory, then a TMA store.
+#
+# Each warp has its own patch of shared memory and stores its own 16 rows, so no warp waits for
+# another, and the store drains while the warp goes on to other work.
+
+
+@dataclass(frozen=True)
+class TmaEpilogue:
+    target: TensorMap
+    buffer: cute.Tensor
+
+    @staticmethod
+    def tile_shape(cfg: Config) -> tuple[int, int]:
+        """A wide tile leaves in parts. There is no room for all of it beside Q, K and V."""
+        is_roomy = cfg.width == cfg.width_v and cfg.width % 128 == 0
+        columns = 128 if is_roomy else 96 if cfg.width_v == 96 else 64
+        return WARP_ROWS, columns
+
+    @staticmethod
+    def open(target: TensorMap, warps: int) -> "TmaEpilogue":
+        return TmaEpilogue(target, target.allocate(warps))
+
+    def store(self, fragment: cute.Tensor, warp: Int32, coord: TileCoord) -> None:
+        """Round a warp's fp32 rows and start storing them."""
+        staging, width = self.buffer[None, None, warp], self.target.tile_shape[1]
+        for column in range(0, fragments.tile_shape(fragment)[1], width):
+            part = fragments.columns_from(fragment, column, width)
+            rounded = fragments.rounded(part, staging.element_type)
+            tma.wait_for_stores()  # the last one may still be reading the patch
+            copy.store(rounded, staging, by=copy.stmatrix)
+            tma.publish()
+            self.target.store(staging, coord, column)
+
+    def close(self) -> None:
+        """Shared memory must outlive the stores that read it."""
+        tma.wait_for_stores()
 
 
 def consumers(cfg: Config) -> int:
     """How many warpgroups compute. Each takes 64 rows of the Q tile."""
     assert cfg.tile_q % wgmma.ROWS == 0
     return cfg.tile_q // wgmma.ROWS
-
-
-def tiling(cfg: Config, problem: Forward) -> Tiling[QueryTile]:
-    """Its tiles give their corners in the form that `Maps` takes."""
-    if not cfg.has("ragged"):
-        return Tiling.queries(problem.shape, cfg.tile_q, from_end=problem.shape.block_mask is None)
-    shape = clipping.clipped(cfg, problem.shape)
-    if problem.page_table is not None:
-        shape = replace(shape, keys=pages.Paged.of(problem, cast(Ragged, shape.keys)))
-    return GroupTiling.of(shape, cfg.tile_q)
-
-
-def map_of_queries(cfg: Config, Q: cute.Tensor) -> Source:
-    if cfg.has("ragged"):
-        return Gather.for_loads(clipping.frame(cfg), Q, (cfg.tile_q, cfg.width))
-    return TensorMap.for_loads(Q, (cfg.tile_q, cfg.width))
-
-
-def map_of_keys(cfg: Config, K_or_V: cute.Tensor, width: int) -> Source:
-    if cfg.has("paged"):
-        return Gather.for_loads(pages.FRAME, K_or_V, (cfg.tile_k, width))
-    return clipping.frame(cfg).for_loads(K_or_V, (cfg.tile_k, width))
 
 
 @dataclass(frozen=True)
@@ -57,12 +66,19 @@ class Maps:
     O: TensorMap
 
     @staticmethod
-    def of(problem: Forward, cfg: Config) -> "Maps":
+    def of(
+        problem: Forward,
+        cfg: Config,
+        Q: MapMaker = TensorMap,
+        KV: MapMaker = TensorMap,
+        O: Any = TensorMap,
+    ) -> "Maps":
+        """A top stage passes its own makers, for varlen sequences, packed heads and pages."""
         return Maps(
-            Q=map_of_queries(cfg, problem.Q),
-            K=map_of_keys(cfg, problem.K, cfg.width),
-            V=map_of_keys(cfg, problem.V, cfg.width_v),
-            O=Outbox.map(problem.O, cfg),
+            Q=Q.for_loads(problem.Q, (cfg.tile_q, cfg.width)),
+            K=KV.for_loads(problem.K, (cfg.tile_k, cfg.width)),
+            V=KV.for_loads(problem.V, (cfg.tile_k, cfg.width_v)),
+            O=O.for_stores(problem.O, TmaEpilogue.tile_shape(cfg)),
         )
 
 
@@ -73,14 +89,14 @@ class Shared:
     Q: Channel
     K: Channel
     V: Channel
-    O: Outbox
+    O: TmaEpilogue
 
     @staticmethod
     def open(maps: Maps, cfg: Config) -> "Shared":
         warps = cfg.tile_q // WARP_ROWS
         streams = ([maps.Q], cfg.resident_slots), ([maps.K], cfg.slots), ([maps.V], cfg.slots)
         Q, K, V = Channel.open_all(*streams, consumer_warps=warps)
-        return Shared(Q, K, V, Outbox.open(maps.O, warps))
+        return Shared(Q, K, V, TmaEpilogue.open(maps.O, warps))
 
 
 def registers(cfg: Config) -> tuple[cute.Tensor, cute.Tensor, cute.Tensor]:
@@ -98,19 +114,17 @@ def wait_for_PV(V: Channel, n: Int32, cfg: Config) -> None:
     wgmma.wait()
 
 
-def finish(problem: Forward, softmax: Softmax, O: cute.Tensor, head: Int32) -> cute.Tensor:
-    """`Softmax.finish`, after the sink if there is one."""
-    if problem.sink is not None:
-        softmax.add_sink(O, problem.sink[head])
-    return softmax.finish(O)
-
-
 @cute.jit
 def store(
-    problem: Forward, outbox: Outbox, tile: QueryTile, warp: Int32, O: cute.Tensor, LSE: cute.Tensor
+    problem: Forward,
+    epilogue: TmaEpilogue,
+    tile: QueryTile,
+    warp: Int32,
+    O: cute.Tensor,
+    LSE: cute.Tensor,
 ) -> None:
     """Write a warp's rows of the result, as far as they exist."""
-    row, head = tile.band(warp)
+    row, head = tile.row_block(warp)
     if (row >= 0) & (row < tile.q.length):
-        outbox.send(O, warp, tile.q.corner(row, head))
-        moves.store_per_row(LSE, tile.q.vector(problem.LSE, head), row)
+        epilogue.store(O, warp, tile.q.coord(row, head))
+        copy.store_per_row(LSE, tile.q.vector(problem.LSE, head), row)

@@ -4,11 +4,11 @@ One CTA stays on each SM and takes tile after tile. Barriers are set up once, an
 never drain: while the consumers finish one tile, the producer is already loading the next. That
 matters most for short sequences, where starting and finishing are much of a tile's time.
 
-The cost: the hardware no longer deals out the work, so the kernel must. `LongestFirst` fixes the
-order and `Tickets` shares it out. Each channel's numbering runs on across tiles: `t` counts Q
+The cost: the hardware no longer deals out the work, so the kernel must. `LptScheduler` fixes the
+order and `PersistentScheduler` shares it out. Each channel's numbering runs on across tiles: `t` counts Q
 tiles and `n` counts key tiles.
 
-The loop is the same for every option. It asks a tile where its rows lie (`clipping`, `bands`) and
+The loop is the same for every option. It asks a tile where its rows lie (`clipping`, `row_blocks`) and
 which keys it visits (`common.sparsity`), and asks softmax for the rest (`common.scores`).
 
     barrier          who arrives                who waits        what becomes safe
@@ -22,63 +22,67 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Int32, cute
 
-from flash_ladder.common import fragments, poison
+from flash_ladder.common import epilogue
 from flash_ladder.common.config import Config
 from flash_ladder.common.problem import Forward
-from flash_ladder.common.resident import QueryTile
-from flash_ladder.common.scheduler import LongestFirst
-from flash_ladder.common.shared_memory import transposed
+from flash_ladder.common.scheduler import LptScheduler, QueryTile
 from flash_ladder.common.softmax import Softmax
-from flash_ladder.sm90 import forward, roles, wgmma
+from flash_ladder.features import bad_tables, pack_gqa, paged_kv, varlen
+from flash_ladder.hardware import fragments, wgmma
+from flash_ladder.hardware.smem import transposed
+from flash_ladder.sm90 import forward, roles
 from flash_ladder.sm90.forward import Maps, Shared
-from flash_ladder.sm90.tickets import Tickets
+from flash_ladder.sm90.persistent import PersistentScheduler
 
 
 @cute.jit
 def launch(cfg: Config, problem: Forward, stream: CUstream) -> None:
-    order = LongestFirst.of(forward.tiling(cfg, problem))
-    ctas = cutlass.min(problem.shape.sm_count, order.count)
+    scheduler = LptScheduler.of(pack_gqa.tiling(cfg, problem))
+    ctas = cutlass.min(problem.shape.sm_count, scheduler.count)
     threads = roles.threads(forward.consumers(cfg))
-    kernel(cfg, problem, Maps.of(problem, cfg), order).launch(
+    maps = Maps.of(problem, cfg, pack_gqa.query_maps(cfg), paged_kv.key_maps(cfg), varlen.maps(cfg))
+    kernel(cfg, problem, maps, scheduler).launch(
         grid=ctas, block=threads, min_blocks_per_mp=1, stream=stream
     )
 
 
 @cute.kernel
 def kernel(
-    cfg: cutlass.Constexpr[Config], problem: Forward, maps: Maps, order: LongestFirst[QueryTile]
+    cfg: cutlass.Constexpr[Config], problem: Forward, maps: Maps, scheduler: LptScheduler[QueryTile]
 ) -> None:
     shared = Shared.open(maps, cfg)
-    tickets = Tickets.beside(shared.Q, problem.counter, order)
+    work = PersistentScheduler.beside(shared.Q, problem.counter, scheduler)
     if roles.in_producer_group():
         roles.become_producer(forward.consumers(cfg), roles.is_busy(cfg))
         if cute.arch.warp_idx() == 0:
-            produce(cfg, shared, order, tickets)
+            produce(cfg, shared, scheduler, work)
     else:
         warp = roles.become_consumer(forward.consumers(cfg), roles.is_busy(cfg))
-        consume(cfg, problem, shared, order, tickets, warp)
+        consume(cfg, problem, shared, scheduler, work, warp)
 
 
 @cute.jit
-def produce(cfg: Config, shared: Shared, order: LongestFirst[QueryTile], tickets: Tickets) -> None:
+def produce(
+    cfg: Config, shared: Shared, scheduler: LptScheduler[QueryTile], work: PersistentScheduler
+) -> None:
     """K runs one tile ahead of V, as it does in the consumers."""
     t, n = Int32(0), Int32(0)
-    ticket = tickets.first()
-    while ticket < order.count:
-        tile = order.tile(ticket)
-        keys = tile.visits(cfg.tile_k)
+    work_id = work.first()
+    while work_id < scheduler.count:
+        tile = scheduler.tile(work_id)
+        keys = tile.block_range(cfg.tile_k)
         last = keys.count - 1
         shared.K.load(n, tile.keys(keys.start(0)))  # K's slot comes free before Q's
-        tickets.post(t, ticket)
+        work.post(t, work_id)
         shared.Q.fill(t, tile.queries)
         for step in cutlass.range(1, keys.count, unroll=1):
             shared.K.load(n + step, tile.keys(keys.start(step)))
             shared.V.load(n + step - 1, tile.keys(keys.start(step - 1)))
         shared.V.load(n + last, tile.keys(keys.start(last)))
         t, n = t + 1, n + keys.count
-        ticket = tickets.draw()
+        work_id = work.next()
 
-    tickets.post(t, ticket)  # a ticket past the end sends the consumers home
+    work.post(t, work_id)  # a ticket past the end sends the consumers home
     shared.Q.wake(t)
 
 
@@ -87,20 +91,20 @@ def consume(
     cfg: Config,
     problem: Forward,
     shared: Shared,
-    order: LongestFirst[QueryTile],
-    tickets: Tickets,
+    scheduler: LptScheduler[QueryTile],
+    work: PersistentScheduler,
     warp: Int32,
 ) -> None:
     K, V = shared.K, shared.V
     S, P, O = forward.registers(cfg)
-    turns = roles.Turns.start(warp, forward.consumers(cfg))
+    pingpong = roles.PingPongBarrier.start(warp, forward.consumers(cfg))
 
     t, n = Int32(0), Int32(0)
-    ticket = tickets.read(t)
-    while ticket < order.count:
-        tile = order.tile(ticket)
-        keys = tile.visits(cfg.tile_k)
-        row, head = tile.band(warp)
+    work_id = work.read(t)
+    while work_id < scheduler.count:
+        tile = scheduler.tile(work_id)
+        keys = tile.block_range(cfg.tile_k)
+        row, head = tile.row_block(warp)
         softmax = Softmax.start(problem.scores.at(sequence=tile.sequence, head=head))
         Q = wgmma.my_rows(shared.Q.tiles(t)[0], warp, cfg.resident_in_registers)
 
@@ -113,11 +117,11 @@ def consume(
 
         for step in cutlass.range(1, keys.count, unroll=1):
             K_tile = K.wait(n + step)
-            turns.wait()
+            pingpong.wait()
             wgmma.gemm(S, Q, K_tile)
             softmax.rescale(O)
             wgmma.gemm(O, P, transposed(V.wait(n + step - 1)), accumulate=True)
-            turns.pass_on()
+            pingpong.arrive()
 
             wgmma.wait(pending=1)  # S is ready; P V is still running
             K.release(n + step)
@@ -129,14 +133,14 @@ def consume(
 
         shared.Q.release(t, after_loads=cfg.resident_in_registers)
         t, n = t + 1, n + keys.count
-        poison.check_tile(problem, tile, row, softmax)
+        bad_tables.check_tile(problem, tile, row, softmax)
         softmax.rescale(O)
         wgmma.gemm(O, P, transposed(V.wait(n - 1)), accumulate=True)
         wgmma.wait()
         V.release(n - 1)
 
-        LSE = forward.finish(problem, softmax, O, head)
+        LSE = epilogue.finish(problem, softmax, O, head)
         forward.store(problem, shared.O, tile, warp, O, LSE)
-        ticket = tickets.read(t)
+        work_id = work.read(t)
 
     shared.O.close()

@@ -25,23 +25,24 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, cute
 
-from flash_ladder.common import bytewise, fragments, moves, poison
+from flash_ladder.common import epilogue
 from flash_ladder.common.config import Config
-from flash_ladder.common.fragments import WARP_ROWS, columns_from
 from flash_ladder.common.problem import Forward
-from flash_ladder.common.resident import QueryTile
-from flash_ladder.common.scheduler import LongestFirst
-from flash_ladder.common.shared_memory import recast, rows_of
+from flash_ladder.common.scheduler import LptScheduler, QueryTile
 from flash_ladder.common.softmax import Softmax
-from flash_ladder.sm90 import arrange, arranged_v, forward, roles, tma, wgmma
-from flash_ladder.sm90.channel import Channel, Source
-from flash_ladder.sm90.e4m3_softmax import FollowingSoftmax
-from flash_ladder.sm90.tickets import Tickets
-from flash_ladder.sm90.tma import TensorMap
+from flash_ladder.features import bad_tables, fp8, pack_gqa, transpose_v, varlen
+from flash_ladder.features.fp8 import FollowingSoftmax
+from flash_ladder.hardware import copy, fragments, tma, wgmma
+from flash_ladder.hardware.channel import Channel, Source
+from flash_ladder.hardware.fragments import WARP_ROWS, columns_from
+from flash_ladder.hardware.smem import recast, rows_of
+from flash_ladder.hardware.tma import TensorMap
+from flash_ladder.sm90 import forward, roles
+from flash_ladder.sm90.persistent import PersistentScheduler
 
 _LEAST_SCALE = 1e-30  # safely above what fp32 flushes to zero
 _SIGN_BITS = 0x80808080 - 2**32  # of four e4m3 in an int32
-_SIGN_BARRIER = 4  # one for each warpgroup, after those of `Turns`
+_SIGN_BARRIER = 4  # one for each warpgroup, after those of `PingPongBarrier`
 
 
 @dataclass(frozen=True)
@@ -51,97 +52,103 @@ class Shared:
     Q: Channel
     K: Channel
     V: Channel
-    tickets: Tickets
+    work: PersistentScheduler
 
     @staticmethod
     def open(
-        cfg: Config, maps: tuple[Source, ...], problem: Forward, order: LongestFirst
+        cfg: Config, maps: tuple[Source, ...], problem: Forward, scheduler: LptScheduler
     ) -> "Shared":
         slots = cfg.resident_slots, cfg.slots, cfg.slots
         streams = (([source], count) for source, count in zip(maps, slots, strict=True))
         Q, K, V = Channel.open_all(*streams, consumer_warps=cfg.tile_q // WARP_ROWS)
-        return Shared(Q, K, V, Tickets.beside(Q, problem.counter, order))
+        return Shared(Q, K, V, PersistentScheduler.beside(Q, problem.counter, scheduler))
 
 
 @cute.jit
 def launch(cfg: Config, problem: Forward, stream: CUstream) -> None:
-    arranged_v.launch(cfg, problem, stream)
-    order = LongestFirst.of(forward.tiling(cfg, problem))
-    Q, K = forward.map_of_queries(cfg, problem.Q), forward.map_of_keys(cfg, problem.K, cfg.width)
-    V = TensorMap.for_loads(arranged_v.tiles(cfg, problem), (cfg.width_v, cfg.tile_k))
-    ctas = cutlass.min(problem.shape.sm_count, order.count)
-    kernel(cfg, problem, (Q, K, V), order).launch(
+    transpose_v.launch(cfg, problem, stream)
+    scheduler = LptScheduler.of(pack_gqa.tiling(cfg, problem))
+    Q = pack_gqa.query_maps(cfg).for_loads(problem.Q, (cfg.tile_q, cfg.width))
+    K = varlen.maps(cfg).for_loads(problem.K, (cfg.tile_k, cfg.width))
+    V = TensorMap.for_loads(transpose_v.tiles(cfg, problem), (cfg.width_v, cfg.tile_k))
+    ctas = cutlass.min(problem.shape.sm_count, scheduler.count)
+    kernel(cfg, problem, (Q, K, V), scheduler).launch(
         grid=ctas, block=roles.threads(forward.consumers(cfg)), min_blocks_per_mp=1, stream=stream
     )
 
 
 @cute.kernel
 def kernel(
-    cfg: cutlass.Constexpr[Config], problem: Forward, maps: tuple, order: LongestFirst[QueryTile]
+    cfg: cutlass.Constexpr[Config],
+    problem: Forward,
+    maps: tuple,
+    scheduler: LptScheduler[QueryTile],
 ) -> None:
-    shared = Shared.open(cfg, maps, problem, order)
+    shared = Shared.open(cfg, maps, problem, scheduler)
     if roles.in_producer_group():
         roles.become_producer(forward.consumers(cfg), roles.is_busy(cfg))
         if cute.arch.warp_idx() == 0:
-            produce(cfg, problem, shared, order)
+            produce(cfg, problem, shared, scheduler)
     else:
         warp = roles.become_consumer(forward.consumers(cfg), roles.is_busy(cfg))
-        consume(cfg, problem, shared, order, warp)
+        consume(cfg, problem, shared, scheduler, warp)
 
 
 @cute.jit
-def produce(cfg: Config, problem: Forward, shared: Shared, order: LongestFirst[QueryTile]) -> None:
+def produce(
+    cfg: Config, problem: Forward, shared: Shared, scheduler: LptScheduler[QueryTile]
+) -> None:
     """`t` counts Q tiles and `n` counts key tiles, here and in `consume`."""
-    tickets = shared.tickets
+    work = shared.work
     t, n = Int32(0), Int32(0)
-    ticket = tickets.first()
-    while ticket < order.count:
-        tile = order.tile(ticket)
-        keys = tile.visits(cfg.tile_k)
-        tickets.post(t, ticket)
+    work_id = work.first()
+    while work_id < scheduler.count:
+        tile = scheduler.tile(work_id)
+        keys = tile.block_range(cfg.tile_k)
+        work.post(t, work_id)
         shared.Q.fill(t, tile.queries)
         for step in cutlass.range(keys.count, unroll=1):
             shared.K.load(n + step, tile.keys(keys.start(step)))
-            shared.V.load(n + step, arranged_v.corner(problem, tile, keys.start(step)))
+            shared.V.load(n + step, transpose_v.coord(problem, tile, keys.start(step)))
         t, n = t + 1, n + keys.count
-        ticket = tickets.draw()
+        work_id = work.next()
 
-    tickets.post(t, ticket)  # a ticket past the end sends the consumers home
+    work.post(t, work_id)  # a ticket past the end sends the consumers home
     shared.Q.wake(t)
 
 
 @cute.jit
 def consume(
-    cfg: Config, problem: Forward, shared: Shared, order: LongestFirst[QueryTile], warp: Int32
+    cfg: Config, problem: Forward, shared: Shared, scheduler: LptScheduler[QueryTile], warp: Int32
 ) -> None:
     K, V, S = shared.K, shared.V, fragments.allocate(cfg.tile_k)
-    turns = roles.Turns.start(warp, forward.consumers(cfg))
+    pingpong = roles.PingPongBarrier.start(warp, forward.consumers(cfg))
     t, n = Int32(0), Int32(0)
-    ticket = shared.tickets.read(t)
-    while ticket < order.count:
-        tile = order.tile(ticket)
-        keys, (row, _) = tile.visits(cfg.tile_k), tile.band(warp)
+    work_id = shared.work.read(t)
+    while work_id < scheduler.count:
+        tile = scheduler.tile(work_id)
+        keys, (row, _) = tile.block_range(cfg.tile_k), tile.row_block(warp)
         Q, O = wgmma.my_rows(shared.Q.tiles(t)[0], warp), fragments.zeros(cfg.width_v)
         softmax = start_softmax(problem, tile, shared.Q.tiles(t)[0], warp)
 
-        turns.wait()
+        pingpong.wait()
         for step in cutlass.range(keys.count, unroll=1):
             wgmma.gemm(S, Q, K.wait(n + step))
-            turns.pass_on()
+            pingpong.arrive()
             wgmma.wait()
             K.release(n + step)
             softmax.step(S, tile.mask, row, keys.start(step))
-            P, V_tile = arrange.quantize(S), V.wait(n + step)
+            P, V_tile = transpose_v.quantize(S), V.wait(n + step)
 
-            turns.wait()
-            add_PV(O, softmax.shrink, P, V_tile, S)
+            pingpong.wait()
+            add_PV(O, softmax.row_scale, P, V_tile, S)
             V.release(n + step)
-        turns.pass_on()
+        pingpong.arrive()
 
         shared.Q.release(t)
-        store(problem, order.tile(ticket), warp, softmax, O)
+        store(problem, scheduler.tile(work_id), warp, softmax, O)
         t, n = t + 1, n + keys.count
-        ticket = shared.tickets.read(t)
+        work_id = shared.work.read(t)
 
 
 @cute.jit
@@ -165,9 +172,9 @@ def descale(problem: Forward, tile: QueryTile, which: int) -> Float32:
 
 
 def add_PV(
-    O: cute.Tensor, shrink: cute.Tensor, P: cute.Tensor, V: cute.Tensor, S: cute.Tensor
+    O: cute.Tensor, row_scale: cute.Tensor, P: cute.Tensor, V: cute.Tensor, S: cute.Tensor
 ) -> None:
-    """`O = O * shrink + P V`. Once P is rounded, S's registers are free to take the product."""
+    """`O = O * row_scale + P V`. Once P is rounded, S's registers are free to take the product."""
     width = fragments.tile_shape(O)[1]
     PV = S if width >= fragments.tile_shape(S)[1] else fragments.allocate(width)
     at_once = fragments.tile_shape(PV)[1]
@@ -176,20 +183,20 @@ def add_PV(
         wgmma.gemm(PV, P, rows_of(V, at_once, part))
         wgmma.wait()
         for r, c in itertools.product(*map(range, fragments.shape(PV))):
-            mine[r, c] = cute.math.fma(mine[r, c], shrink[r], PV[r, c])
+            mine[r, c] = cute.math.fma(mine[r, c], row_scale[r], PV[r, c])
 
 
 @cute.jit
 def store(problem: Forward, tile: QueryTile, warp: Int32, softmax: Softmax, O: cute.Tensor) -> None:
     """Each thread ends up with runs of four columns, which it writes itself."""
-    row, head = tile.band(warp)
-    poison.check_tile(problem, tile, row, softmax)
-    LSE = forward.finish(problem, softmax, O, head)
+    row, head = tile.row_block(warp)
+    bad_tables.check_tile(problem, tile, row, softmax)
+    LSE = epilogue.finish(problem, softmax, O, head)
     fragments.scale(O, descale(problem, tile, 2))
-    bytewise.in_order(O)
+    fp8.in_order(O)
     if row >= 0:
-        moves.store_per_row(LSE, tile.q.vector(problem.LSE, head), row)
+        copy.store_per_row(LSE, tile.q.vector(problem.LSE, head), row)
         for r in cutlass.range_constexpr(2):
             if row + fragments.row(r) < tile.q.length:
                 line = tile.q.matrix(problem.O, head)[row + fragments.row(r), None]
-                moves.store_runs(O[r, None], line, run=4)
+                copy.store_runs(O[r, None], line, run=4)

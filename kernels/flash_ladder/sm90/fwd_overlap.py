@@ -20,32 +20,34 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Int32, cute
 
-from flash_ladder.common import fragments
 from flash_ladder.common.config import Config
 from flash_ladder.common.problem import Forward
-from flash_ladder.common.resident import QueryTile
-from flash_ladder.common.scheduler import InOrder, Tiling
-from flash_ladder.common.shared_memory import transposed
+from flash_ladder.common.scheduler import LinearScheduler, QueryTile, Tiling
 from flash_ladder.common.softmax import Softmax
-from flash_ladder.sm90 import forward, roles, wgmma
+from flash_ladder.hardware import fragments, wgmma
+from flash_ladder.hardware.smem import transposed
+from flash_ladder.sm90 import forward, roles
 from flash_ladder.sm90.forward import Maps, Shared
 
 
 @cute.jit
 def launch(cfg: Config, problem: Forward, stream: CUstream) -> None:
-    order = InOrder(Tiling.queries(problem.shape, cfg.tile_q))
+    scheduler = LinearScheduler(Tiling.queries(problem.shape, cfg.tile_q))
     threads = roles.threads(forward.consumers(cfg))
-    kernel(cfg, problem, Maps.of(problem, cfg), order).launch(
-        grid=order.count, block=threads, min_blocks_per_mp=1, stream=stream
+    kernel(cfg, problem, Maps.of(problem, cfg), scheduler).launch(
+        grid=scheduler.count, block=threads, min_blocks_per_mp=1, stream=stream
     )
 
 
 @cute.kernel
 def kernel(
-    cfg: cutlass.Constexpr[Config], problem: Forward, maps: Maps, order: InOrder[QueryTile]
+    cfg: cutlass.Constexpr[Config],
+    problem: Forward,
+    maps: Maps,
+    scheduler: LinearScheduler[QueryTile],
 ) -> None:
     shared = Shared.open(maps, cfg)
-    tile = order.tile(cute.arch.block_idx()[0])
+    tile = scheduler.tile(cute.arch.block_idx()[0])
     if roles.in_producer_group():
         roles.become_producer(forward.consumers(cfg))
         if cute.arch.warp_idx() == 0:
@@ -58,7 +60,7 @@ def kernel(
 @cute.jit
 def produce(cfg: Config, shared: Shared, tile: QueryTile) -> None:
     """K runs one tile ahead of V, as it does in the consumers."""
-    keys = tile.visits(cfg.tile_k)
+    keys = tile.block_range(cfg.tile_k)
     last = keys.count - 1
     shared.Q.load(0, tile.queries)
     shared.K.load(0, tile.keys(keys.start(0)))
@@ -71,12 +73,12 @@ def produce(cfg: Config, shared: Shared, tile: QueryTile) -> None:
 @cute.jit
 def consume(cfg: Config, problem: Forward, shared: Shared, tile: QueryTile, warp: Int32) -> None:
     K, V = shared.K, shared.V
-    keys = tile.visits(cfg.tile_k)
+    keys = tile.block_range(cfg.tile_k)
     row = tile.row + fragments.WARP_ROWS * warp
     S, P, O = forward.registers(cfg)
     O.fill(0.0)
     softmax = Softmax.start(problem.scores)
-    turns = roles.Turns.start(warp, forward.consumers(cfg))
+    pingpong = roles.PingPongBarrier.start(warp, forward.consumers(cfg))
     Q = wgmma.my_rows(shared.Q.wait(0), warp)
 
     wgmma.gemm(S, Q, K.wait(0))
@@ -87,11 +89,11 @@ def consume(cfg: Config, problem: Forward, shared: Shared, tile: QueryTile, warp
 
     for step in cutlass.range(1, keys.count, unroll=1):
         K_tile = K.wait(step)
-        turns.wait()
+        pingpong.wait()
         wgmma.gemm(S, Q, K_tile)
         softmax.rescale(O)
         wgmma.gemm(O, P, transposed(V.wait(step - 1)), accumulate=True)
-        turns.pass_on()
+        pingpong.arrive()
 
         wgmma.wait(pending=1)  # S is ready; P V is still running
         K.release(step)

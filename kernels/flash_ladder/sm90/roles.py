@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from cutlass import Boolean, Int32, cute
 
 from flash_ladder.common.config import Config
-from flash_ladder.sm90 import wgmma
+from flash_ladder.hardware import wgmma
 
 # Registers for each thread of the (producer, consumer) warpgroups, by the number of consumers.
 # An SM has 65,536, which is 512 for each thread of one warpgroup.
@@ -45,11 +45,11 @@ def _registers(consumers: int, busy: bool) -> tuple[int, int]:
 
 def is_busy(cfg: Config) -> bool:
     """Whether the producer must look up where its tiles lie."""
-    return cfg.has("ragged") or cfg.spec.program.blocks is not None
+    return cfg.has("varlen") or cfg.spec.program.blocks is not None
 
 
 @dataclass(frozen=True)
-class Turns:
+class PingPongBarrier:
     """Passes the tensor cores round the consumer warpgroups, in a fixed order.
 
     Each warpgroup has a named barrier, which opens when it waits there and the one before it has
@@ -61,16 +61,16 @@ class Turns:
 
     @staticmethod
     @cute.jit
-    def start(warp: Int32, consumers: int) -> "Turns":
+    def start(warp: Int32, consumers: int) -> "PingPongBarrier":
         me = warp >> 2
         is_last = me == consumers - 1
-        turns = Turns(1 + me, Int32(1) if is_last else 2 + me)
+        pingpong = PingPongBarrier(1 + me, Int32(1) if is_last else 2 + me)
         if is_last:
-            turns.pass_on()  # the first warpgroup begins
-        return turns
+            pingpong.arrive()  # the first warpgroup begins
+        return pingpong
 
     def wait(self) -> None:
         cute.arch.barrier(barrier_id=self.mine, number_of_threads=2 * wgmma.THREADS)
 
-    def pass_on(self) -> None:
+    def arrive(self) -> None:
         cute.arch.barrier_arrive(barrier_id=self.next, number_of_threads=2 * wgmma.THREADS)

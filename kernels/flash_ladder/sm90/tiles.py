@@ -5,8 +5,8 @@ Shared memory holds 227 KB. A consumer thread has 240 registers, or 160 with thr
 
 from dataclasses import replace
 
+from flash_ladder.abi import Spec
 from flash_ladder.common.config import Config
-from flash_ladder.runtime.spec import Spec
 
 
 def teaching(spec: Spec) -> Config:
@@ -21,7 +21,7 @@ def _padded(spec: Spec) -> Config:
 
 
 def forward(spec: Spec) -> Config:
-    cfg = replace(_padded(spec), slack=8)
+    cfg = replace(_padded(spec), rescale_threshold=8)
     widest = max(cfg.width, cfg.width_v)
     if widest == 64:
         # Softmax outweighs the GEMMs, so it takes a third warpgroup to feed the tensor cores.

@@ -14,12 +14,14 @@ from rich.progress import track
 from torch import Tensor
 
 import flash_oracle
-from flash_ladder import cards, kv_cache, ladder
+from flash_ladder import cards, ladder
+from flash_ladder.abi import Spec
+from flash_ladder.api import with_tensor_descales
+from flash_ladder.compat import kv_cache
+from flash_ladder.compiling import bundle, cache
 from flash_ladder.errors import KernelUnavailableError
-from flash_ladder.runtime import bundle, cache, plan
+from flash_ladder.runtime import plan
 from flash_ladder.runtime.options import parse
-from flash_ladder.runtime.preparing import with_tensor_descales
-from flash_ladder.runtime.spec import Spec
 from flash_ladder.tools import cases, fa4, grid
 
 _HOST_PYTHON = "3.12"  # what most CUDA images ship

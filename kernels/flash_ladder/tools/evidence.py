@@ -28,7 +28,7 @@ def gather(
 
 
 def _by_proof(stage: ladder.Stage, call: Workload, everything: bool) -> dict[str, Any]:
-    from flash_ladder.proofs import claims, values
+    from flash_ladder.tools.proofs import claims, values
 
     wanted = values.of(stage, call)
     own = [claim for claim in claims.CLAIMS.values() if claim.stage == stage.name]

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash_ladder.runtime import bundle, loader
+from flash_ladder.compiling import bundle, loader
 from flash_ladder.tools.timing import Contender, Run
 from flash_ladder.tools.workload import Inputs, Workload
 

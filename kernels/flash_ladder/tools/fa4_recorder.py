@@ -31,7 +31,7 @@ class Recorder:
 
     def compile(self, *args: Any, **kwargs: Any) -> Callable[..., None]:
         """In place of `cute.compile`: keep the kernel, and note its launches."""
-        from flash_ladder.runtime import compiler
+        from flash_ladder.compiling import compiler
 
         name = f"fa4_{len(self.objects)}"
         self.objects.append(self.scratch / f"{name}.o")
@@ -93,7 +93,7 @@ def main(folder: Path) -> None:
     from cutlass import cute
     from flash_attn.cute import interface
 
-    from flash_ladder.runtime import compiler
+    from flash_ladder.compiling import compiler
 
     with tempfile.TemporaryDirectory() as scratch:
         recorder = Recorder(Path(scratch), cute.compile)

@@ -8,8 +8,8 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+from flash_ladder.compiling.cache import Entry
 from flash_ladder.errors import KernelUnavailableError
-from flash_ladder.runtime.cache import Entry
 
 KINDS = {
     "tensor cores": ("UTCHMMA", "HGMMA", "QGMMA", "HMMA", "QMMA"),

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 
 from flash_ladder import cards, ladder
+from flash_ladder.compiling import bundle, cache
 from flash_ladder.errors import UnsupportedError
-from flash_ladder.runtime import bundle, cache
 
 
 def why_not(stage: ladder.Stage, stand_in: bool = False) -> str | None:

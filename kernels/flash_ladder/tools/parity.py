@@ -68,16 +68,16 @@ def launch(
         return result, grads | _sum_odo(stage, inputs, *result)
 
 
-def backward_call(stage: ladder.Stage, inputs: Inputs) -> launching.Call:
+def backward_call(stage: ladder.Stage, inputs: Inputs) -> launching.Launcher:
     """For running the backward's kernels one at a time."""
     tables, options = parse(stage_argument(stage), FOR_CHECKING | inputs.options, inputs.q.device)
-    return launching.Call(plan.get(*inputs.qkv, tables, options, True), *inputs.qkv, tables)
+    return launching.Launcher(plan.get(*inputs.qkv, tables, options, True), *inputs.qkv, tables)
 
 
 def _sum_odo(stage: ladder.Stage, inputs: Inputs, out: Tensor, lse: Tensor) -> dict[str, Tensor]:
     """The first kernel's result, where it lies in the same rows as LSE."""
     call = backward_call(stage, inputs)
-    if call.plan.ragged or not call.plan.has_queries:
+    if call.plan.varlen or not call.plan.has_queries:
         return {}
     statistics = launching.preprocess(call, out, lse, inputs.dout, None).statistics
     return {"sum_odo": statistics[:, :, 1, : lse.shape[-1]]}

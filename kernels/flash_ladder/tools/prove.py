@@ -22,8 +22,8 @@ from rich.markup import escape
 from rich.table import Table
 
 from flash_ladder import ladder
+from flash_ladder.compiling import cache
 from flash_ladder.errors import KernelUnavailableError
-from flash_ladder.runtime import cache
 from flash_ladder.tools import results
 from flash_ladder.tools.workload import Workload
 
@@ -76,7 +76,7 @@ def is_available() -> bool:
 
 def reads(stage: ladder.Stage) -> bool:
     """Whether the verifier knows the stage's instructions."""
-    return stage.family != "sm90"
+    return not stage.hardware.uses_wgmma
 
 
 def why_none(stage: ladder.Stage) -> str:
@@ -89,7 +89,7 @@ def choose(stages: Sequence[str], quick: bool = False) -> list[str]:
     """The names of those stages' proofs, or of all."""
     if not is_available():
         raise KernelUnavailableError(NOT_INSTALLED)
-    from flash_ladder.proofs.claims import CLAIMS
+    from flash_ladder.tools.proofs.claims import CLAIMS
 
     wanted = {ladder.find(name).name for name in stages}
     if lacking := wanted - {claim.stage for claim in CLAIMS.values()}:
@@ -116,7 +116,7 @@ def attempt_all(
 
 
 def attempt(name: str, timeout: float = _TIMEOUT, call: Workload | None = None) -> Proof:
-    from flash_ladder.proofs import claims, values
+    from flash_ladder.tools.proofs import claims, values
 
     fitted = values.of(ladder.STAGES[name.partition(":")[0]], call).claims if call else []
     claim, started = (claims.CLAIMS | {c.name: c for c in fitted})[name], time.monotonic()

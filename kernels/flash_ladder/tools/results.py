@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from flash_ladder import ladder
-from flash_ladder.runtime import fingerprint
+from flash_ladder.compiling import fingerprint
 from flash_ladder.tools import machine
 
 VERSION = 1

@@ -13,8 +13,8 @@ from rich.console import Console
 
 import flash_oracle
 from flash_ladder import cards, ladder
+from flash_ladder.compiling import cache, loader
 from flash_ladder.errors import UnsupportedError
-from flash_ladder.runtime import cache, loader
 from flash_ladder.tools import bench, evidence, inspection, machine, parity, prove, run_display
 from flash_ladder.tools.workload import Workload
 

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 
 import flash_oracle
-from flash_ladder import cards, direct, ladder
-from flash_ladder.runtime import loader, verdicts
-from flash_ladder.runtime.spec import Spec, ordered
+from flash_ladder import cards, ladder
+from flash_ladder.abi import Spec
+from flash_ladder.compat import direct
+from flash_ladder.compiling import loader
+from flash_ladder.runtime import verdicts
 from flash_ladder.tools import edits, parity
 from flash_ladder.tools.workload import FOR_CHECKING, Inputs, Workload, stage_argument
 
@@ -24,7 +26,7 @@ def workloads(spec: Spec) -> list[Workload]:
         "any_scale": {"scale": -0.1},
         "softcap": {"softcap": 5.0},
         "sink": {"sink": [-1.0, 0.0, 1.0, 5.0]},
-        "ragged": {"seqused_q": [333, 70], "seqused_k": [129, 640]},
+        "varlen": {"seqused_q": [333, 70], "seqused_k": [129, 640]},
     }
     options = {name: v for trait in spec.traits for name, v in by_trait.get(trait, {}).items()}
     dims, dtype = (spec.head_dim, spec.head_dim_v), getattr(torch, spec.dtype)
@@ -51,7 +53,7 @@ def compare(stage: ladder.Stage, inputs: Inputs) -> flash_oracle.Comparison:
 
 def main(device: str, fields: dict[str, Any]) -> str | None:
     """Returns what is wrong, if anything."""
-    spec = replace(Spec(**fields), traits=ordered(fields["traits"]))
+    spec = Spec.from_fields(fields)
     stage = ladder.STAGES[spec.kernel]
     problems = {each.name: each.inputs(device) for each in workloads(spec)}
     for workload in workloads(spec):

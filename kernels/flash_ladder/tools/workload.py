@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from flash_ladder import cards, ladder
+from flash_ladder.abi import Spec
 from flash_ladder.errors import UnsupportedError
+from flash_ladder.mods import tracing
 from flash_ladder.runtime import options as parsing
-from flash_ladder.runtime import plan, tracing
+from flash_ladder.runtime import plan
 from flash_ladder.runtime.plan import Plan
-from flash_ladder.runtime.spec import Spec
 from flash_oracle.precision import E4M3
 
 FOR_CHECKING: dict[str, Any] = {"deterministic": False, "stand_in": True}

@@ -24,7 +24,7 @@ def test_every_stage_without_wgmma_has_a_race_check():
 
 
 def test_a_stage_without_claims_is_given_the_true_reason(monkeypatch):
-    from flash_ladder.proofs import claims
+    from flash_ladder.tools.proofs import claims
 
     monkeypatch.setattr(claims, "CLAIMS", {})
     with pytest.raises(ValueError, match="makes no claim"):
@@ -32,7 +32,7 @@ def test_a_stage_without_claims_is_given_the_true_reason(monkeypatch):
 
 
 def test_a_change_that_the_kernel_never_meets_fails_the_claim():
-    from flash_ladder.proofs import changes, claims
+    from flash_ladder.tools.proofs import changes, claims
 
     right = claims.CLAIMS["sm80_fwd: no races at 20 x 100, dim 32, causal"]
     verdict = replace(right, change=changes.NO_ATOMICS).attempt(timeout=60)
@@ -41,8 +41,8 @@ def test_a_change_that_the_kernel_never_meets_fails_the_claim():
 
 
 def test_a_change_to_an_unknown_name_fails():
-    from flash_ladder.proofs import changes
     from flash_ladder.sm100 import tmem_map
+    from flash_ladder.tools.proofs import changes
 
     with pytest.raises(AttributeError, match="renamed"), changes.instead(tmem_map, "renamed", id)():
         pass

@@ -1,7 +1,7 @@
 import pytest
 
-from flash_ladder.runtime import cache
-from flash_ladder.runtime.spec import Spec
+from flash_ladder.abi import Spec
+from flash_ladder.compiling import cache
 
 
 @pytest.fixture
@@ -12,7 +12,7 @@ def spec():
 @pytest.fixture
 def builds(dsl, spec, tmp_path, monkeypatch):
     """An empty cache, and the list of specs that have been compiled into it."""
-    from flash_ladder.runtime import compiler
+    from flash_ladder.compiling import compiler
 
     real, built = cache.get(spec), []
 

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from flash_ladder import ladder
-from flash_ladder.runtime import launch, loader
+from flash_ladder.compiling import loader
+from flash_ladder.runtime import launch
 from flash_ladder.tools import cases, parity
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the parity suite shows more")
@@ -44,7 +45,7 @@ def launched(dsl, as_if_on_hopper, monkeypatch):
             kernel(*labelled_cuda(arguments))
         specs.append(spec)
 
-    monkeypatch.setattr(launch.Call, "launch", up_to_the_driver)
+    monkeypatch.setattr(launch.Launcher, "launch", up_to_the_driver)
     monkeypatch.setattr(parity, "poisoned", contextlib.nullcontext)
     return specs
 
@@ -73,6 +74,6 @@ def test_the_parity_suites_launches(launched, name):
 def test_a_wrong_argument_does_not_get_that_far(launched, monkeypatch):
     stage, case = ladder.STAGES["sm90_fwd"], cases.CASES[0]
     parity.launch(stage, case.inputs("cpu"))
-    monkeypatch.setattr(launch.Call, "last_argument", lambda call, spec: call.numbers[1:])
+    monkeypatch.setattr(launch.Launcher, "last_argument", lambda call, spec: call.scalars[1:])
     with pytest.raises(ValueError, match="Mismatched tuple size"):
         parity.launch(stage, case.inputs("cpu"))

@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 
 from flash_ladder import KernelUnavailableError, mods
-from flash_ladder.runtime import bundle, cache, fingerprint, loader
-from flash_ladder.runtime.spec import Spec
+from flash_ladder.abi import Spec
+from flash_ladder.compiling import bundle, cache, fingerprint, loader
 from flash_ladder.tools import bundling, cli
 
 
@@ -67,8 +67,8 @@ def test_loads_without_the_dsl(made, spec):
     script = f"""
 import sys
 sys.modules["cutlass"] = None
-from flash_ladder.runtime import loader
-from flash_ladder.runtime.spec import Spec
+from flash_ladder.compiling import loader
+from flash_ladder.abi import Spec
 print(callable(loader.kernel({spec!r})))
 """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}

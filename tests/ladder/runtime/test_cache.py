@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from flash_ladder import KernelUnavailableError
-from flash_ladder.runtime import cache, fingerprint, loader
+from flash_ladder.compiling import cache, fingerprint, loader
 
 NOBODY = 65534
 
@@ -108,7 +108,7 @@ class TestASecondUser:
 
 @pytest.mark.parametrize("command", ["cc -pthread", " cc ", ""])
 def test_cc_may_hold_options(dsl, tmp_path, monkeypatch, command):
-    from flash_ladder.runtime import compiler
+    from flash_ladder.compiling import compiler
 
     (tmp_path / "one.c").write_text("int one(void) { return 1; }")
     monkeypatch.setenv("CC", command)
@@ -118,7 +118,7 @@ def test_cc_may_hold_options(dsl, tmp_path, monkeypatch, command):
 
 @pytest.mark.parametrize("command", ["no-such-cc -pthread", "cc --no-such-option"])
 def test_a_bad_cc_is_named(dsl, tmp_path, monkeypatch, command):
-    from flash_ladder.runtime import compiler
+    from flash_ladder.compiling import compiler
 
     monkeypatch.setenv("CC", command)
     with pytest.raises(KernelUnavailableError, match="no-such-"):
@@ -148,8 +148,8 @@ def test_the_host_side_needs_no_dsl(spec):
 import sys
 sys.modules["cutlass"] = sys.modules["tvm_ffi"] = None
 import flash_ladder.tools.cli
-from flash_ladder.runtime import cache
-from flash_ladder.runtime.spec import Spec
+from flash_ladder.compiling import cache
+from flash_ladder.abi import Spec
 print(cache.key({spec!r}))
 """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}

@@ -1,7 +1,7 @@
 import pytest
 
 from flash_ladder import ladder
-from flash_ladder.runtime import fingerprint, snapshot
+from flash_ladder.compiling import fingerprint, snapshot
 
 FILES = {
     "stage": '"""A lesson."""\nfrom flash_ladder import part\ndef f(x):\n    return f"{x}", 1\n',

@@ -2,7 +2,8 @@ import random
 
 import torch
 
-from flash_ladder.runtime import overlap, tensors
+from flash_ladder.compat import overlap
+from flash_ladder.runtime import tensors
 
 
 def random_view(rng, memory):

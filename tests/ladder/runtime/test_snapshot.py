@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 import flash_ladder
-from flash_ladder.runtime import cache, fingerprint, snapshot
-from flash_ladder.runtime.spec import Spec
+from flash_ladder.abi import Spec
+from flash_ladder.compiling import cache, fingerprint, snapshot
 
 NAME = "flash_ladder.scratch_module"
 
@@ -89,8 +89,8 @@ clean = stage.read_text()
 stage.write_text(clean.replace(barrier, "pass"))
 
 import flash_ladder.sm80.fwd_tiled
-from flash_ladder.runtime import cache
-from flash_ladder.runtime.spec import Spec
+from flash_ladder.compiling import cache
+from flash_ladder.abi import Spec
 
 stage.write_text(clean)
 entry = cache.get(Spec("sm80_fwd_tiled", "sm_80", "bfloat16", 64, 64))

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from flash_ladder import KernelUnavailableError, cards, ladder
-from flash_ladder.runtime import fingerprint, plan, verdicts
+from flash_ladder.compiling import fingerprint
+from flash_ladder.runtime import plan, verdicts
 from flash_ladder.runtime.options import parse
 from flash_ladder.tools import bundling, machine, parity, self_check
 from flash_ladder.tools.workload import Workload

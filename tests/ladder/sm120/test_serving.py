@@ -6,7 +6,8 @@ import torch
 import flash_ladder
 import flash_oracle
 from flash_ladder import ladder
-from flash_ladder.runtime import launch, loader, plan
+from flash_ladder.compiling import loader
+from flash_ladder.runtime import launch, plan
 from flash_ladder.tools import cases, machine, parity
 from flash_ladder.tools.workload import Workload
 

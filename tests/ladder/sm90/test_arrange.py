@@ -1,16 +1,20 @@
 """P and V of `sm90_fwd_fp8` meet key for key, and O's columns end up in order."""
 
+import cutlass
 import pytest
 import torch
+from cutlass import Float8E4M3FN, Int32, cute
+from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
+from flash_ladder.features import (
+    fp8,
+    transpose_v,
+)
+from flash_ladder.hardware import (
+    copy,
+    fragments,
+)
 from lanes import NOW, load, run, store
-
-cutlass = pytest.importorskip("cutlass")
-from cutlass import Float8E4M3FN, Int32, cute  # noqa: E402
-from cutlass.cute.nvgpu import OperandMajorMode, warpgroup  # noqa: E402
-
-from flash_ladder.common import bytewise, fragments, moves  # noqa: E402
-from flash_ladder.sm90 import arrange  # noqa: E402
 
 KEYS, DIMS = 128, 64
 
@@ -27,14 +31,14 @@ def prmt(first, second, selector):
 @pytest.fixture(autouse=True)
 def on_the_host(dsl, monkeypatch):
     monkeypatch.setattr(cute.arch, "prmt", prmt)
-    monkeypatch.setattr(moves, "load", load)
-    monkeypatch.setattr(moves, "store", store)
-    monkeypatch.setattr(bytewise, "packed", packed)
+    monkeypatch.setattr(copy, "load", load)
+    monkeypatch.setattr(copy, "store", store)
+    monkeypatch.setattr(fp8, "packed", packed)
 
 
 def hand_over_P(S, A, warp):
     """Put each lane's bytes where WGMMA takes them to be, by CuTe's own layout of that operand."""
-    P = cute.recast_tensor(arrange.quantize(load(S)), cutlass.Uint8)
+    P = cute.recast_tensor(transpose_v.quantize(load(S)), cutlass.Uint8)
     form = cutlass.Float32, (64, 8, 32), warpgroup.OperandSource.RMEM, *[OperandMajorMode.K] * 2
     mma = cute.make_tiled_mma(warpgroup.MmaF8Op(Float8E4M3FN, Float8E4M3FN, *form))
     for i in range(cute.size(P)):
@@ -44,18 +48,18 @@ def hand_over_P(S, A, warp):
 
 def write_O(accumulator, out, warp):
     O = load(accumulator)
-    bytewise.in_order(O)
+    fp8.in_order(O)
     for r in range(2):
-        moves.store_runs(O[r, None], out[fragments.row(r), None], run=4)
+        copy.store_runs(O[r, None], out[fragments.row(r), None], run=4)
 
 
 @pytest.mark.parametrize("by_key", [False, True])
 def test_the_product_is_P_times_V(by_key):
     generator = torch.Generator().manual_seed(0)
     P, V = (torch.randint(100, shape, generator=generator) for shape in ((16, KEYS), (KEYS, DIMS)))
-    put, given = (arrange.reorder, V.T) if by_key else (arrange.transpose, V)
+    put, given = (transpose_v.reorder, V.T) if by_key else (transpose_v.transpose, V)
 
-    B = run(put, given.byte(), torch.zeros(DIMS, KEYS, dtype=torch.uint8), arrange.WARPS)
+    B = run(put, given.byte(), torch.zeros(DIMS, KEYS, dtype=torch.uint8), transpose_v.WARPS)
     A = run(hand_over_P, P.float(), torch.zeros(16, KEYS, dtype=torch.uint8))
     out = run(write_O, A.float() @ B.float().T, torch.zeros(16, DIMS))
     assert torch.equal(out, (P @ V).float())

@@ -8,25 +8,30 @@ import itertools
 from collections import Counter, namedtuple
 from dataclasses import replace
 
+import cutlass
 import pytest
 import torch
+from cutlass import Int32, cute
+from cutlass.cute.runtime import from_dlpack
 
 import flash_oracle
-from flash_ladder import ladder
+from flash_ladder import abi, ladder
+from flash_ladder.common.scheduler import LptScheduler
+from flash_ladder.compiling import (
+    compiler,
+    entry,
+    fake_tensors,
+)
+from flash_ladder.features import (
+    gqa_order,
+    pack_gqa,
+    varlen,
+)
 from flash_ladder.runtime import launch
 from flash_ladder.runtime.options import parse
 from flash_ladder.tools import modded
 from flash_ladder.tools.workload import Workload
 from lanes import FLAGS
-
-cutlass = pytest.importorskip("cutlass")
-from cutlass import Int32, cute  # noqa: E402
-from cutlass.cute.runtime import from_dlpack  # noqa: E402
-
-from flash_ladder.common import entry  # noqa: E402
-from flash_ladder.common.scheduler import LongestFirst  # noqa: E402
-from flash_ladder.runtime import compiler  # noqa: E402
-from flash_ladder.sm90 import by_head, clipping, forward  # noqa: E402
 
 OFFSETS = [0, 1, 1, 20, 36, 333, 700]
 PACKED = {"cu_seqlens_q": OFFSETS, "cu_seqlens_k": [0, 130, 140, 140, 397, 500, 705]}
@@ -50,28 +55,28 @@ NO_FRAME = -(2**31)
 Note = namedtuple("Note", "ticket sequence head head_kv resident streamed partial corners")
 
 
-def numbers_of(corner):
+def numbers_of(coord):
     """The row, the head, where the frame starts if there is one, and the batch entry."""
-    if len(corner) == 3:
-        return [*corner[:2], NO_FRAME, corner[2]]
-    row, (start, head, entry_) = corner
+    if len(coord) == 3:
+        return [*coord[:2], NO_FRAME, coord[2]]
+    row, (start, head, entry_) = coord
     return [row, head, start, entry_]
 
 
-def note_forward(cfg, tile, step, band):
-    keys, (row, head) = tile.visits(cfg.tile_k), tile.band(band)
+def note_forward(cfg, tile, step, row_block):
+    keys, (row, head) = tile.block_range(cfg.tile_k), tile.row_block(row_block)
     Q, K = tile.queries, tile.keys(keys.start(step))
-    Q = Q.locate(band)[0] if cfg.has("ragged") else tile.q.corner(row, head)
-    K = K.locate(band % (cfg.tile_k // 16))[0] if cfg.has("paged") else K
+    Q = Q.locate(row_block)[0] if cfg.has("varlen") else tile.q.coord(row, head)
+    K = K.locate(row_block % (cfg.tile_k // 16))[0] if cfg.has("paged") else K
     place = [tile.sequence, head, tile.head_kv, row, keys.start(step), keys.is_partial(step)]
     return place + numbers_of(Q) + numbers_of(K)
 
 
-def note_backward(cfg, tile, step, band):
-    visits = tile.visits(cfg.tile_q)
-    row, head = visits.at(step)
-    place = [tile.sequence, head, tile.head_kv, tile.key, row, visits.is_partial(step)]
-    return place + numbers_of(tile.q.corner(row, head)) + numbers_of(tile.keys)
+def note_backward(cfg, tile, step, row_block):
+    q_blocks = tile.block_range(cfg.tile_q)
+    row, head = q_blocks.at(step)
+    place = [tile.sequence, head, tile.head_kv, tile.key, row, q_blocks.is_partial(step)]
+    return place + numbers_of(tile.q.coord(row, head)) + numbers_of(tile.keys)
 
 
 def write(notes, line, numbers):
@@ -83,17 +88,17 @@ def write(notes, line, numbers):
 def walk(cfg: cutlass.Constexpr, is_backward: cutlass.Constexpr, notes, arguments: tuple):
     problem = entry.forward_problem(cfg, *arguments)
     if cutlass.const_expr(is_backward):
-        order = by_head.key_tiles(clipping.clipped(cfg, problem.shape), cfg.tile_k)
-        note, size, bands = note_backward, cfg.tile_q, 1
+        scheduler = gqa_order.key_tiles(varlen.for_ragged_maps(cfg, problem.shape), cfg.tile_k)
+        note, size, row_blocks = note_backward, cfg.tile_q, 1
     else:
-        order = LongestFirst.of(forward.tiling(cfg, problem))
-        note, size, bands = note_forward, cfg.tile_k, cfg.tile_q // 16
+        scheduler = LptScheduler.of(pack_gqa.tiling(cfg, problem))
+        note, size, row_blocks = note_forward, cfg.tile_k, cfg.tile_q // 16
     line = Int32(0)
-    for ticket in cutlass.range(order.count):
-        if ~order.is_spare(ticket):
-            tile = order.tile(ticket)
-            for i in cutlass.range(tile.visits(size).count * bands):
-                write(notes, line, [ticket, *note(cfg, tile, i // bands, i % bands)])
+    for work_id in cutlass.range(scheduler.count):
+        if ~scheduler.is_spare(work_id):
+            tile = scheduler.tile(work_id)
+            for i in cutlass.range(tile.block_range(size).count * row_blocks):
+                write(notes, line, [work_id, *note(cfg, tile, i // row_blocks, i % row_blocks)])
                 line += 1
 
 
@@ -102,16 +107,17 @@ class Walk:
         self.workload, self.x = workload, workload.inputs("cpu")
         planned = workload.plan(ladder.STAGES[stage], (9, 0))
         spec = planned.specs[-1]
-        call = launch.Call(planned, *self.x.qkv, parse(None, self.x.options, self.x.q.device)[0])
+        call = launch.Launcher(
+            planned, *self.x.qkv, parse(None, self.x.options, self.x.q.device)[0]
+        )
         self.cfg = compiler.configure(spec)
 
         def open_(tensor):
             return from_dlpack(tensor).mark_layout_dynamic(tensor.ndim - 1)
 
-        kinds = entry.Call.__annotations__.values()
-        last = entry.Call(*(kind(x) for kind, x in zip(kinds, call.numbers, strict=True)))
+        last = fake_tensors.numbers(abi.Scalars, call.scalars)
         if spec.extras:
-            last = entry.Extended(last, tuple(map(open_, call.last_argument(spec)[1])))
+            last = abi.WithExtras(last, tuple(map(open_, call.last_argument(spec).extras)))
         notes = torch.full((50_000, 15), -1, dtype=torch.int32)
         tensors = map(open_, (call.q, call.k, call.v, call.q, torch.zeros(2, 2, 2)))
         arguments = from_dlpack(notes), (*tensors, last)
@@ -131,9 +137,9 @@ class Walk:
         mask = flash_oracle.trace(q, k, k, **options).mask
         return mask.expand(w.batch, w.heads, *sizes)[sequence]
 
-    def check_corner(self, side, sequence, head, first, rows, corner):
+    def check_coord(self, side, sequence, head, first, rows, coord):
         """Read as TMA does, the tile must be the sequence's rows, and then zeros (None)."""
-        row, its_head, place, entry_ = corner
+        row, its_head, place, entry_ = coord
         options, length = self.x.options, self.lengths(side)[sequence]
         tensor = getattr(self.x, side)
         page_size = self.workload.page_size if side == "k" else None
@@ -176,7 +182,7 @@ class Walk:
 
 @pytest.fixture(autouse=True)
 def on_the_host(dsl, monkeypatch):
-    monkeypatch.setattr(clipping, "uniform", lambda value: value)
+    monkeypatch.setattr(varlen, "uniform", lambda value: value)
     monkeypatch.setattr(launch, "_card", lambda device, traced: (3, torch.zeros(1)))
 
 
@@ -186,41 +192,43 @@ def test_forward(name):
     w, cfg, notes = walked.workload, walked.cfg, walked.notes
     lengths, tile_k = walked.lengths("q"), cfg.tile_k
     real = [n for n in notes if n.resident < lengths[n.sequence]]
-    assert {n.ticket for n in real} == {n.ticket for n in notes}, "a tile is empty"
+    assert {n.work_id for n in real} == {n.work_id for n in notes}, "a tile is empty"
 
     owners = Counter(
-        band[1:] for band in {(n.ticket, n.sequence, n.head, n.resident) for n in real}
+        row_block[1:] for row_block in {(n.work_id, n.sequence, n.head, n.resident) for n in real}
     )
-    bands = (
+    row_blocks = (
         (s, h, row)
         for s in range(w.batch)
         for h in range(w.heads)
         for row in range(0, lengths[s], 16)
     )
-    assert owners == Counter(bands)
+    assert owners == Counter(row_blocks)
     walked.check_coverage(
         [
             (n, slice(n.resident, n.resident + 16), slice(n.streamed, n.streamed + tile_k))
             for n in real
         ]
     )
-    for n, band in zip(notes, itertools.cycle(range(cfg.tile_q // 16))):
+    for n, row_block in zip(notes, itertools.cycle(range(cfg.tile_q // 16))):
         assert n.head // (w.heads // w.heads_kv) == n.head_kv
-        walked.check_corner("q", n.sequence, n.head, n.resident, 16, n.corners[:4])
-        first, rows = (n.streamed + 16 * band % tile_k, 16) if w.page_size else (n.streamed, tile_k)
-        walked.check_corner("k", n.sequence, n.head_kv, first, rows, n.corners[4:])
+        walked.check_coord("q", n.sequence, n.head, n.resident, 16, n.coords[:4])
+        first, rows = (
+            (n.streamed + 16 * row_block % tile_k, 16) if w.page_size else (n.streamed, tile_k)
+        )
+        walked.check_coord("k", n.sequence, n.head_kv, first, rows, n.coords[4:])
 
 
 def test_short_queries_read_each_kv_head_once():
     walked = Walk(Workload("", 3, 5, 256, 16, 2, 128, page_size=64), "sm90_fwd")
-    assert len({n.ticket for n in walked.notes}) == 3 * 2
+    assert len({n.work_id for n in walked.notes}) == 3 * 2
 
 
 @pytest.mark.parametrize("name", BOTH_WAYS)
 def test_backward(name):
     walked = Walk(BOTH_WAYS[name], "sm90_bwd")
     w, cfg, notes, lengths = walked.workload, walked.cfg, walked.notes, walked.lengths("k")
-    owners = Counter(t[1:] for t in {(n.ticket, n.sequence, n.head_kv, n.resident) for n in notes})
+    owners = Counter(t[1:] for t in {(n.work_id, n.sequence, n.head_kv, n.resident) for n in notes})
     tiles = (
         (s, h, key)
         for s in range(w.batch)
@@ -240,8 +248,8 @@ def test_backward(name):
     )
     for n in notes:
         assert n.head // (w.heads // w.heads_kv) == n.head_kv
-        walked.check_corner("q", n.sequence, n.head, n.streamed, cfg.tile_q, n.corners[:4])
-        walked.check_corner("k", n.sequence, n.head_kv, n.resident, cfg.tile_k, n.corners[4:])
+        walked.check_coord("q", n.sequence, n.head, n.streamed, cfg.tile_q, n.coords[:4])
+        walked.check_coord("k", n.sequence, n.head_kv, n.resident, cfg.tile_k, n.coords[4:])
 
 
 def test_the_backward_finishes_one_head_before_the_next():

@@ -23,8 +23,8 @@ def kernel_mask(len_q: int, len_k: int, **options: Any) -> Mask:
 
 def visited(mask: Mask, row: int, tile_q: int, tile_k: int) -> list[int]:
     """The first key of each tile that the queries from `row` on visit, in order."""
-    visits = mask.visits(row, tile_q, tile_k)
-    return [visits.start(step) for step in range(visits.count)]
+    blocks = mask.block_range(row, tile_q, tile_k)
+    return [blocks.start(step) for step in range(blocks.count)]
 
 
 def visits(length: int, tile: int, masks: Mapping[str, dict[str, Any]]) -> Picture:

@@ -1,0 +1,1 @@
+"""From a spec to a loaded kernel: compile, cache, bundle. Only compiling itself needs the DSL."""

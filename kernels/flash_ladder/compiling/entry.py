@@ -1,0 +1,212 @@
+"""The stages' entry points, which turn the arguments that `abi` declares into a problem.
+
+This is where a spec's traits choose the objects, from `features`, that a stage's loop will ask.
+"""
+
+from collections.abc import Callable
+from dataclasses import fields, replace
+from typing import Any
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import BFloat16, Float32, Int64, Uint8, cute
+
+from flash_ladder.abi import DESCALES, E4M3, CacheScalars, Scalars, WithExtras
+from flash_ladder.common.config import Config
+from flash_ladder.common.mask import Window
+from flash_ladder.common.problem import Accumulator, Backward, Forward, Shape, Statistics
+from flash_ladder.common.seqlens import FixedSeqlens, Seqlens
+from flash_ladder.common.softmax import Scores
+from flash_ladder.compiling import fake_tensors
+from flash_ladder.features.bad_tables import ErrorLog
+from flash_ladder.features.block_sparse import BlockMask
+from flash_ladder.features.score_mod import Mods
+from flash_ladder.features.split_kv import Parts, Serving, Table
+from flash_ladder.features.varlen import VarlenSeqlens
+
+Launch = Callable[..., None]
+Entry = tuple[Launch, list[Any]]
+"""A function to compile, and arguments that stand for all those it will be called with."""
+
+Extras = dict[str, cute.Tensor]
+
+
+def forward(launch: Launch, cfg: Config) -> Entry:
+    @cute.jit
+    def run(
+        q: cute.Tensor,
+        k: cute.Tensor,
+        v: cute.Tensor,
+        out: cute.Tensor,
+        lse: cute.Tensor,
+        rest: Scalars | WithExtras,
+        stream: CUstream,
+    ) -> None:
+        launch(cfg, forward_problem(cfg, q, k, v, out, lse, rest), stream)
+
+    qk, vo = cfg.spec.head_dim, cfg.spec.head_dim_v
+    rows = [fake_tensors.rows(cfg.dtype, dim) for dim in (qk, qk, vo, vo)]
+    if cfg.spec.dtype == E4M3:  # as bytes, which any version of torch can hand over
+        q, k, v = (fake_tensors.rows(Uint8, dim) for dim in (qk, qk, vo))
+        v = fake_tensors.tensor(Uint8, [None, vo, None, None]) if cfg.has("v_by_key") else v
+        rows = [q, k, v, fake_tensors.rows(BFloat16, vo)]
+    return run, [*rows, fake_tensors.lse(), *fake_tensors.last_arguments(cfg.spec)]
+
+
+def forward_problem(cfg: Config, *arguments: Any) -> Forward:
+    """From the arguments of `forward`'s `run`, less the stream."""
+    *rows, lse, rest = arguments
+    Q, K, V, O = map(matrices, rows)
+    if cfg.has("v_by_key"):
+        V = _permuted(rows[2], [3, 1, 2, 0])
+    if cfg.spec.dtype == E4M3:
+        Q, K, V = (cute.recast_tensor(each, cfg.dtype) for each in (Q, K, V))
+    scalars, extras = _unpacked(cfg, rest)
+    return Forward(
+        *_shape_and_scores(cfg, scalars, extras, Q, K),
+        *(Q, K, V, O, reverse(lse)),
+        sink=floats_at(scalars.sink, cute.make_layout(Q.shape[2])) if cfg.has("sink") else None,
+        counter=scalars.counter,
+        page_table=extras.get("page_table"),
+        descales=tuple(extras[name] for name in DESCALES if name in extras) or None,
+        room_for_V=extras.get("room_for_V"),
+    )
+
+
+def backward(launch: Launch, cfg: Config) -> Entry:
+    @cute.jit
+    def run(
+        q: cute.Tensor,
+        k: cute.Tensor,
+        v: cute.Tensor,
+        dout: cute.Tensor,
+        statistics: cute.Tensor,
+        dq: cute.Tensor,
+        dk: cute.Tensor,
+        dv: cute.Tensor,
+        rest: Scalars | WithExtras,
+        stream: CUstream,
+    ) -> None:
+        Q, K, V, dO, dK, dV = map(matrices, (q, k, v, dout, dk, dv))
+        dQ = Accumulator(reverse(dq)) if cutlass.const_expr(cfg.has("accumulate")) else matrices(dq)
+        scalars, extras = _unpacked(cfg, rest)
+        seen = _shape_and_scores(cfg, scalars, extras, Q, K)
+        problem = Backward(
+            *seen, Q, K, V, dO, as_statistics(statistics), dQ, dK, dV, scalars.counter
+        )
+        launch(cfg, problem, stream)
+
+    qk, vo = cfg.spec.head_dim, cfg.spec.head_dim_v
+    inputs, grads = (
+        [fake_tensors.rows(cfg.dtype, d) for d in dims] for dims in ((qk, qk, vo, vo), (qk, vo))
+    )
+    dq = fake_tensors.accumulator(qk) if cfg.has("accumulate") else fake_tensors.rows(cfg.dtype, qk)
+    last = fake_tensors.last_arguments(cfg.spec)
+    return run, [*inputs, fake_tensors.statistics(), dq, *grads, *last]
+
+
+def serving(launch: Launch, cfg: Config) -> Entry:
+    """The forward's arguments, with room for the splits' results and the cache's own numbers."""
+
+    @cute.jit
+    def run(
+        q: cute.Tensor,
+        k: cute.Tensor,
+        v: cute.Tensor,
+        out: cute.Tensor,
+        lse: cute.Tensor,
+        partial_out: cute.Tensor,
+        partial_lse: cute.Tensor,
+        cache: CacheScalars,
+        scalars: Scalars,
+        stream: CUstream,
+    ) -> None:
+        partials = matrices(partial_out), reverse(partial_lse)
+        problem = forward_problem(cfg, q, k, v, out, lse, scalars)
+        launch(cfg, _serving_problem(problem, cache, scalars, *partials), stream)
+
+    qk, vo = cfg.spec.head_dim, cfg.spec.head_dim_v
+    per_element = 2 if cfg.has("e4m3") else 1
+    rows = [
+        fake_tensors.rows(cfg.dtype, dim) for dim in (qk, qk // per_element, vo // per_element, vo)
+    ]
+    partials = fake_tensors.tensor(Float32, [None, None, None, vo]), fake_tensors.lse()
+    last = fake_tensors.numbers(CacheScalars), *fake_tensors.last_arguments(cfg.spec)
+    return run, [*rows, fake_tensors.lse(), *partials, *last]
+
+
+def _serving_problem(
+    problem: Forward, cache: CacheScalars, scalars: Scalars, *partials: cute.Tensor
+) -> Serving:
+    batch = scalars.batch
+    queries = VarlenSeqlens(batch, problem.Q.shape[0], scalars.cu_seqlens_q, scalars.seqused_q)
+    keys = VarlenSeqlens(batch, cache.capacity, scalars.cu_seqlens_k, scalars.seqused_k)
+    return Serving(
+        replace(problem, shape=replace(problem.shape, queries=queries, keys=keys)),
+        Table(cache.page_table, cache.pages),
+        cache.page_shift,
+        Table(cache.k_descale, problem.shape.heads_kv),
+        Table(cache.v_descale, problem.shape.heads_kv),
+        by_name(Parts, cache),
+        *partials,
+    )
+
+
+def by_name(kind: Any, scalars: Any, **others: Any) -> Any:
+    """A dataclass whose fields, but for the `others`, are the scalars of the same names."""
+    names = (field.name for field in fields(kind) if field.name not in others)
+    return kind(**{name: getattr(scalars, name) for name in names}, **others)
+
+
+def _unpacked(cfg: Config, rest: Scalars | WithExtras) -> tuple[Scalars, Extras]:
+    if isinstance(rest, WithExtras):
+        return rest.scalars, dict(zip(cfg.spec.extras, rest.extras, strict=True))
+    return rest, {}
+
+
+def _shape_and_scores(
+    cfg: Config, scalars: Scalars, extras: Extras, Q: cute.Tensor, K: cute.Tensor
+) -> tuple[Shape, Scores]:
+    shape, program = shape_of(cfg, scalars, Q, K), cfg.spec.program
+    tables = tuple(extras[f"table {i}"] for i in range(len(program.tables)))
+    if program.blocks:
+        shape = replace(shape, block_mask=BlockMask.of(extras, program.blocks))
+    mods = Mods(program, tables) if cfg.spec.mods else None
+    return shape, by_name(Scores, scalars, cfg=cfg, mods=mods)
+
+
+def shape_of(cfg: Config, scalars: Scalars, Q: cute.Tensor, K: cute.Tensor) -> Shape:
+    def seqlens(tensor: cute.Tensor, offsets: Int64, used: Int64) -> Seqlens:
+        if cfg.has("varlen"):
+            return VarlenSeqlens(scalars.batch, tensor.shape[0], offsets, used)
+        return FixedSeqlens(scalars.batch, tensor.shape[0])
+
+    queries = seqlens(Q, scalars.cu_seqlens_q, scalars.seqused_q)
+    keys = queries if K is Q else seqlens(K, scalars.cu_seqlens_k, scalars.seqused_k)
+    window, log = by_name(Window, scalars), ErrorLog(scalars.error_log)
+    return Shape(queries, keys, Q.shape[2], K.shape[2], window, scalars.sm_count, log)
+
+
+# Views that put torch's modes in the kernels' order.
+
+
+def matrices(tensor: cute.Tensor) -> cute.Tensor:
+    """From `(batch, seqlen, heads, dim)` to `(seqlen, dim, heads, batch)`."""
+    return _permuted(tensor, [1, 3, 2, 0])
+
+
+def reverse(tensor: cute.Tensor) -> cute.Tensor:
+    return _permuted(tensor, list(reversed(range(cute.rank(tensor)))))
+
+
+def as_statistics(tensor: cute.Tensor) -> Statistics:
+    return Statistics(_permuted(tensor, [2, 3, 1, 0]))
+
+
+def floats_at(address: Int64, layout: cute.Layout) -> cute.Tensor:
+    pointer = cute.make_ptr(Float32, address, cutlass.AddressSpace.gmem, assumed_align=4)
+    return cute.make_tensor(pointer, layout)
+
+
+def _permuted(tensor: cute.Tensor, modes: list[int]) -> cute.Tensor:
+    return cute.make_tensor(tensor.iterator, cute.select(tensor.layout, mode=modes))

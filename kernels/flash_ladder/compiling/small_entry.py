@@ -1,0 +1,102 @@
+"""The entry points of the small kernels that run before and after a stage. See `entry`."""
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Int16, Int32, Int64, Uint8, cute
+
+from flash_ladder.abi import E4M3, AppendScalars, Scalars, SideScalars
+from flash_ladder.common import convert_dq, preprocess
+from flash_ladder.common.config import Config
+from flash_ladder.common.problem import Accumulator
+from flash_ladder.compiling import entry, fake_tensors
+from flash_ladder.compiling.entry import Entry, Launch, matrices, reverse
+from flash_ladder.features import append_kv, check_seqlens
+from flash_ladder.features.bad_tables import ErrorLog
+from flash_ladder.features.varlen import VarlenSeqlens
+
+
+def for_preprocess(launch: Launch, cfg: Config) -> Entry:
+    @cute.jit
+    def run(
+        out: cute.Tensor,
+        dout: cute.Tensor,
+        lse: cute.Tensor,
+        dlse: Int64,
+        statistics: cute.Tensor,
+        accumulator: cute.Tensor | None,
+        scalars: Scalars,
+        stream: CUstream,
+    ) -> None:
+        O, dO, LSE = matrices(out), matrices(dout), reverse(lse)
+        dQ = (
+            Accumulator(reverse(accumulator)) if cutlass.const_expr(cfg.has("accumulate")) else None
+        )
+        shape, dLSE = entry.shape_of(cfg, scalars, O, O), entry.floats_at(dlse, LSE.layout)
+        problem = preprocess.Problem(shape, O, dO, LSE, dLSE, entry.as_statistics(statistics), dQ)
+        launch(cfg, problem, stream)
+
+    rows = [fake_tensors.rows(cfg.dtype, cfg.spec.head_dim_v) for _ in range(2)]
+    accumulator = fake_tensors.accumulator(cfg.spec.head_dim) if cfg.has("accumulate") else None
+    per_row = fake_tensors.lse(), Int64(0), fake_tensors.statistics()
+    return run, [*rows, *per_row, accumulator, *fake_tensors.last_arguments(cfg.spec)]
+
+
+def for_convert_dq(launch: Launch, cfg: Config) -> Entry:
+    @cute.jit
+    def run(accumulator: cute.Tensor, dq: cute.Tensor, scalars: Scalars, stream: CUstream) -> None:
+        dQ, source = matrices(dq), Accumulator(reverse(accumulator))
+        shape = entry.shape_of(cfg, scalars, dQ, dQ)
+        launch(cfg, convert_dq.Problem(shape, scalars.scale, source, dQ), stream)
+
+    dim = cfg.spec.head_dim
+    tensors = fake_tensors.accumulator(dim), fake_tensors.rows(cfg.dtype, dim)
+    return run, [*tensors, *fake_tensors.last_arguments(cfg.spec)]
+
+
+def for_check_seqlens(launch: Launch, cfg: Config) -> Entry:
+    @cute.jit
+    def run(
+        result: cute.Tensor,
+        of_keys: Int32,
+        lse: Int64,
+        q: SideScalars,
+        k: SideScalars,
+        scalars: Scalars,
+        stream: CUstream,
+    ) -> None:
+        rows = matrices(result)
+        extent, _, heads, entries = rows.shape
+        strides = (1, Int64(extent), Int64(extent) * heads)
+        LSE = entry.floats_at(lse, cute.make_layout((extent, heads, entries), stride=strides))
+        sides = _side("q", q, scalars.batch), _side("k", k, scalars.batch)
+        rest = rows, of_keys != 0, LSE, ErrorLog(scalars.error_log), scalars.sm_count
+        launch(cfg, check_seqlens.Problem(*sides, *rest), stream)
+
+    result = fake_tensors.rows(Int16, cute.sym_int(divisibility=8))
+    sides = [fake_tensors.numbers(SideScalars) for _ in "qk"]
+    return run, [result, Int32(0), Int64(0), *sides, *fake_tensors.last_arguments(cfg.spec)]
+
+
+def _side(name: str, side: SideScalars, batch: Int32) -> check_seqlens.Side:
+    given = VarlenSeqlens(batch, side.extent, side.offsets, side.used)
+    checked = VarlenSeqlens(batch, side.extent, side.checked_offsets, side.checked_used)
+    return check_seqlens.Side(name, given, checked)
+
+
+def for_append_kv(launch: Launch, cfg: Config) -> Entry:
+    @cute.jit
+    def run(
+        caches: tuple, new: tuple, results: cute.Tensor, scalars: AppendScalars, stream: CUstream
+    ) -> None:
+        tensors = {"caches": tuple(map(matrices, caches)), "new": tuple(map(matrices, new))}
+        log = ErrorLog(scalars.error_log)
+        launch(
+            cfg,
+            entry.by_name(append_kv.Problem, scalars, **tensors, results=results, log=log),
+            stream,
+        )
+
+    bits = Uint8 if cfg.spec.dtype == E4M3 else Int16
+    caches, new = (tuple(fake_tensors.strided(bits, rank=4) for _ in "kv") for _ in range(2))
+    results = fake_tensors.tensor(Int32, [2, None], aligned=4)
+    return run, [caches, new, results, fake_tensors.numbers(AppendScalars), fake_tensors.stream()]

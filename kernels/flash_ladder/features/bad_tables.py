@@ -1,0 +1,86 @@
+"""The end of a forward's tile: give NaN to the rows that a bad table concerns, and report it.
+
+Each test here is one branch that a right call never takes. The other tables are checked where they
+are read: offsets in `check_seqlens`, and pages as they are gathered.
+"""
+
+from dataclasses import dataclass
+from typing import Any, cast
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, Int64, cute
+
+from flash_ladder.abi import REJECTED, REPORTED_TABLES
+from flash_ladder.common.problem import Forward, Shape
+from flash_ladder.common.scheduler import QueryTile
+from flash_ladder.common.seqlens import SeqlenInfo
+from flash_ladder.common.softmax import Softmax
+from flash_ladder.hardware import fragments
+from flash_ladder.hardware.scalars import global_array
+
+# How a kernel tells the host of a bad entry in one of the caller's tables.
+#
+# A kernel cannot raise, and a trap would ruin the CUDA context. So it writes NaN to the rows
+# concerned, and a note to this log. The log is pinned host memory, which a later call reads without
+# waiting for the GPU (`runtime.bad_tables`).
+
+
+@dataclass(frozen=True)
+class ErrorLog:
+    address: Int64
+
+    def report(self, table: str, place: Int32, entry: Int32) -> None:
+        """Any thread may call this. The note is one store, so one of several survives whole."""
+        note = (Int64(place) + 1 << 32) | (Int64(entry) & 0xFFFF_FFFF)
+        global_array(Int64, self.address)[REPORTED_TABLES.index(table)] = note
+
+    @cute.jit
+    def report_if(self, is_bad: Boolean, table: str, place: Int32, entry: Int32) -> None:
+        if is_bad:
+            self.report(table, place, entry)
+
+
+def check_tile(problem: Forward, tile: QueryTile, row: Int32, softmax: Softmax) -> None:
+    """One warp, whose rows start at `row`, before `Softmax.finish`."""
+    shape, mods = problem.shape, softmax.scores.mods
+    if mods is not None and mods.tables:
+        _report_bad_reads(shape, mods, tile, row, softmax)
+    if shape.keys.is_varlen:
+        check_key_length(shape, tile.sequence, tile.k, softmax)
+        if shape.block_mask is not None:  # the host has checked the lengths that it knows
+            _check_block_mask(shape, shape.block_mask.lengths, tile, softmax)
+
+
+@cute.jit
+def check_key_length(shape: Shape, sequence: Int32, k: SeqlenInfo, softmax: Softmax) -> None:
+    """A `seqused_k` that is out of range has been read as 0. Checking it here saves a launch."""
+    if k.length == 0:
+        used = cast(Any, shape.keys).used_as_given(sequence)
+        if used != 0:
+            softmax.row_sum.fill(Float32.nan)
+            if used != REJECTED:
+                shape.log.report("seqused_k", sequence, used)
+
+
+@cute.jit
+def _check_block_mask(
+    shape: Shape, made_for: tuple[Int32, Int32], tile: QueryTile, softmax: Softmax
+) -> None:
+    most_q, most_k = made_for
+    if (tile.q.length > most_q) | (tile.k.length > most_k):
+        softmax.row_sum.fill(Float32.nan)
+        length = tile.q.length if tile.q.length > most_q else tile.k.length
+        shape.log.report("block_mask", tile.sequence, length)
+
+
+@cute.jit
+def _report_bad_reads(
+    shape: Shape, mods: Any, tile: QueryTile, row: Int32, softmax: Softmax
+) -> None:
+    """A mod that reads outside its tensor gives NaN. So only a row with NaN is searched for why."""
+    for r in cutlass.range_constexpr(cute.size(softmax.row_sum)):
+        query = row + fragments.row(r)
+        if cute.math.isnan(softmax.row_sum[r]) & (query >= 0) & (query < tile.q.length):
+            first, last = cutlass.max(tile.mask.first(query), 0), tile.mask.last(query)
+            for key in cutlass.range(first, last + 1, unroll=1):
+                mods.report_bad_reads(query, key, shape.log)

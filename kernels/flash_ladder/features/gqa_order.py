@@ -1,0 +1,53 @@
+"""Walk a group's queries head by head, so that the CTAs share Q, dO and dQ in L2.
+
+At dim 128 a step reads 32 KB and adds to 32 KB more. No memory delivers that at Hopper's rate, so
+it must come from L2, where the CTA with the neighbouring keys has just left it. Under a causal mask
+or a window, that CTA is two tiles of queries ahead:
+
+    row by row      two tiles of each head of the group: by then, 132 CTAs have flushed L2
+    head by head    two steps
+
+The cost: dividing by a number that differs from tile to tile, which takes registers.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+from cutlass import Int32, cute
+
+from flash_ladder.common.problem import Shape
+from flash_ladder.common.scheduler import Divisor, KeyTile, LptScheduler, QueryBlockRange, Tiling
+
+
+@dataclass(frozen=True)
+class HeadMajorBlockRange(QueryBlockRange):
+    per_head: Divisor
+
+    def at(self, step: Int32 | int) -> tuple[Int32, Int32]:
+        member, nth = divmod(Int32(step), self.per_head)
+        row = self.rows.start(self.rows.count - 1 - nth)
+        return row, self.head_kv * self.group.divisor + member
+
+
+@dataclass(frozen=True)
+class HeadMajorTile(KeyTile):
+    def block_range(self, tile_q: int) -> Any:
+        q_blocks = super().block_range(tile_q)
+        if not isinstance(q_blocks, QueryBlockRange):
+            return q_blocks  # a block mask's lists go row by row
+        return HeadMajorBlockRange(**vars(q_blocks), per_head=Divisor(q_blocks.rows.count))
+
+
+@dataclass(frozen=True)
+class HeadMajorTiling(Tiling[KeyTile]):
+    def tile(self, line: Int32, place: Int32) -> KeyTile:
+        return HeadMajorTile(**vars(super().tile(line, place)))
+
+
+def key_tiles(shape: Shape, size: int) -> LptScheduler[KeyTile]:
+    """A line streams the queries of a whole group, so L2 has room for fewer lines in the tail."""
+    tiling = HeadMajorTiling(**vars(Tiling.keys(shape, size)))
+    waves = cute.ceil_div(LptScheduler.TAIL_WAVES, tiling.group.divisor)
+    lines = cutlass.max(cute.ceil_div(waves * shape.sm_count, tiling.per_line.divisor), 2)
+    return LptScheduler(tiling, Divisor(cutlass.min(lines, tiling.lines)))

@@ -1,0 +1,206 @@
+"""The caller's `score_mod` and `mask_mod`, run on each element of a fragment of S.
+
+They arrive as a `runtime.program`: a list of steps on single numbers. Here each step becomes DSL
+code, once for each element. The compiler then shares whatever depends on the row or column alone.
+
+A read outside a captured tensor touches no memory there, and makes the score NaN. That is harmless
+where the score is hidden anyway, as it is where a tile overhangs the sequence.
+"""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, Int64, Numeric, cute
+
+from flash_ladder.features.bad_tables import ErrorLog
+from flash_ladder.hardware import fragments
+from flash_ladder.hardware.scalars import is_below, select
+from flash_ladder.mods.program import FUNCTIONS, Program, Step
+
+_TYPES = {"bool": Boolean, "int": Int32, "long": Int64, "float": Float32}
+
+_OPERATORS = ("add", "sub", "mul", "lt", "le", "eq", "xor", "lshift", "rshift")
+_STEPS: dict[str, Callable[..., Numeric]] = {
+    **{name: getattr(operator, name) for name in _OPERATORS},
+    # On a number that came out of a CuTe shape, // and % would round towards zero.
+    **{name: getattr(cute.math, name) for name in (*FUNCTIONS, "abs", "pow", "floordiv", "mod")},
+    "div": operator.truediv,
+    "and": operator.and_,
+    "or": operator.or_,
+    "min": lambda a, b: select(a < b, a, b),
+    "max": lambda a, b: select(a < b, b, a),
+    "select": lambda condition, a, b: select(condition, a, b),
+    "cast": lambda a: a,
+}
+
+_KEEP_NAN = ("add", "sub", "mul", "div", "abs", *FUNCTIONS)
+
+
+class Value(NamedTuple):
+    """What one step gives."""
+
+    number: Numeric
+    is_bad: Boolean | None = None
+    """Whether it depends on a read outside a tensor. None if it depends on no read at all."""
+    shows_as_nan: bool = True
+    """Whether a bad number is sure to be NaN already, so that `is_bad` need not be computed."""
+
+    def or_nan(self, number: Float32) -> Float32:
+        return number if self.is_bad is None else select(self.is_bad, Float32(math.nan), number)
+
+
+def evaluate(
+    program: Program, result: str, inputs: dict[str, Numeric], tables: tuple[cute.Tensor, ...]
+) -> dict[int, Value]:
+    """The steps that one of a program's results needs, by their places. The result is the last."""
+    values: dict[int, Value] = {}
+
+    def value(place: int) -> Value:
+        if place not in values:
+            step = program.steps[place]
+            found = _perform(step, list(map(value, step.operands)), inputs, tables)
+            values[place] = found._replace(number=_as(step.kind, found.number))
+        return values[place]
+
+    value(program.results[result])
+    return values
+
+
+def _perform(
+    step: Step, operands: list[Value], inputs: dict[str, Numeric], tables: tuple[cute.Tensor, ...]
+) -> Value:
+    if step.op == "input":
+        return Value(inputs[step.detail])
+    if step.op == "const":
+        return Value(float(step.detail) if step.kind == "float" else int(step.detail))
+    if step.op == "read":
+        return _read(tables[int(step.detail)], operands, step.kind)
+    number = _STEPS[step.op](*(each.number for each in operands))
+    keeps_nan = step.kind == "float" and step.op in _KEEP_NAN
+    shows_as_nan = keeps_nan and all(each.shows_as_nan for each in operands)
+    is_bad = _is_bad(step, operands)
+    return Value(number, is_bad, shows_as_nan or is_bad is None)
+
+
+def _read(table: cute.Tensor, index: list[Value], kind: str) -> Value:
+    places, inside = zip(*map(_place, (each.number for each in index), table.shape), strict=True)
+    is_bad = _any(*(~each for each in inside), *(each.is_bad for each in index))
+    value = Value(_as(kind, table[places]), is_bad, shows_as_nan=kind == "float")
+    return value._replace(number=value.or_nan(value.number)) if kind == "float" else value
+
+
+def _place(index: Numeric, size: Int32) -> tuple[Int32, Boolean]:
+    """An index that is safe to use, and whether it is the one asked for. -1 is the last."""
+    size = type(index)(size)
+    index = select(index < 0, index + size, index)
+    is_inside = is_below(index, size)
+    return select(is_inside, Int32(index), Int32(0)), is_inside
+
+
+def _is_bad(step: Step, operands: list[Value]) -> Boolean | None:
+    """A bad operand does not count if the mod guards against it with `where`, `&` or `|`."""
+    if all(each.is_bad is None for each in operands):
+        return None
+    bad = [Boolean(False) if each.is_bad is None else each.is_bad for each in operands]
+    if step.op == "select":
+        return bad[0] | select(operands[0].number, bad[1], bad[2])
+    if step.op in ("and", "or") and step.kind == "bool":
+        a_defers, b_defers = (x.number if step.op == "and" else ~x.number for x in operands)
+        return (bad[0] & bad[1]) | (bad[0] & b_defers) | (bad[1] & a_defers)
+    return _any(*bad)
+
+
+def _any(*flags: Boolean | None) -> Boolean:
+    return functools.reduce(operator.or_, (flag for flag in flags if flag is not None))
+
+
+def _as(kind: str, value: Any) -> Numeric:
+    """As a run-time value, so that no step is done by Python, on constants, by other rules."""
+    if kind == "bool" and not isinstance(value, Boolean):
+        value = value != 0
+    return _TYPES[kind](_TYPES[kind](value).ir_value())
+
+
+@dataclass(frozen=True)
+class Mods:
+    """A program, and the place of the fragment that it is about to run on."""
+
+    program: cutlass.Constexpr[Program]
+    tables: tuple[cute.Tensor, ...]
+    sequence: Int32 | None = None
+    head: Int32 | None = None
+    query: Int32 | None = None
+    key: Int32 | None = None
+    transposed: cutlass.Constexpr[bool] = False
+    """Whether the fragment's rows are keys."""
+    partial: Boolean | bool = False
+    """Whether the block mask lists this tile as partly hidden."""
+
+    def has(self, result: str) -> bool:
+        return result in self.program.results
+
+    def change_scores(self, S: cute.Tensor, scale: Float32) -> None:
+        for element, inputs in self._elements(S):
+            score = self._evaluate("score", inputs, score=S[element] * scale)
+            S[element] = score.number if score.shows_as_nan else score.or_nan(score.number)
+
+    def slopes(self, S: cute.Tensor, scale: Float32) -> cute.Tensor:
+        """The derivative of what `change_scores` would make of each score."""
+        slopes = cute.make_rmem_tensor_like(S)
+        for element, inputs in self._elements(S):
+            slopes[element] = self._evaluate("slope", inputs, score=S[element] * scale).number
+        return slopes
+
+    @cute.jit
+    def hide(self, S: cute.Tensor) -> None:
+        if cutlass.const_expr(self.has("mask")):
+            self._hide("mask", S)
+        if cutlass.const_expr(self.has("block_mask")):  # noqa: SIM102, the second is at run time
+            if self.partial:
+                self._hide("block_mask", S)
+
+    def _hide(self, mask: str, S: cute.Tensor) -> None:
+        for element, inputs in self._elements(S):
+            sees = self._evaluate(mask, inputs)
+            S[element] = sees.or_nan(select(sees.number, S[element], Float32(-math.inf)))
+
+    def report_bad_reads(self, query: Int32, key: Int32, log: ErrorLog) -> None:
+        """Go over one score again, and report a read outside a tensor that made it NaN."""
+        inputs = {"b": self.sequence, "h": self.head, "q_idx": query, "kv_idx": key}
+        is_seen = Boolean(True)
+        for result, table in (
+            ("block_mask", "mask_mod"),
+            ("mask", "mask_mod"),
+            ("score", "score_mod"),
+        ):
+            if not self.has(result):
+                continue
+            values = evaluate(self.program, result, inputs | {"score": Float32(0)}, self.tables)
+            *_, last = values.values()
+            for step in (self.program.steps[place] for place in values):
+                sizes = self.tables[int(step.detail)].shape if step.op == "read" else ()
+                for place, size in zip(step.operands, sizes, strict=False):
+                    index = values[place].number
+                    is_cause = is_seen & last.is_bad & ~_place(index, size)[1]
+                    log.report_if(is_cause, table, size, Int32(index))
+            if result != "score":
+                is_seen &= last.number
+
+    def _evaluate(self, result: str, inputs: dict[str, Numeric], **more: Float32) -> Value:
+        *_, last = evaluate(self.program, result, inputs | more, self.tables).values()
+        return last
+
+    def _elements(self, S: cute.Tensor) -> Iterator[tuple[tuple[int, int], dict[str, Numeric]]]:
+        """Each element of this thread's, and its indices in the whole problem."""
+        rows, columns = fragments.shape(S)
+        for c, r in itertools.product(range(columns), range(rows)):
+            down, across = fragments.row(r), fragments.first_column() + fragments.column_offset(c)
+            i, j = (across, down) if self.transposed else (down, across)
+            indices = {"q_idx": self.query + i, "kv_idx": self.key + j}
+            yield (r, c), {"b": self.sequence, "h": self.head, **indices}

@@ -1,0 +1,200 @@
+"""Make TMA stop at the end of a sequence, and not only at the end of the tensor.
+
+What follows a sequence may be NaN, and a mask does not help: 0 times NaN is NaN. So the tensor map
+describes only a frame, at least a tile tall, and two more coordinates slide that frame through
+memory. They are set so that the frame ends where the sequence does:
+
+    memory     . . . . s s s s s s s s s s N N N N       s: the sequence
+    frame                        [ . . . . ]
+    tile                             [ s s 0 0 ]         what sticks out loads as zeros
+
+The frame may then start before the tensor, though no tile reaches in there. The map's own address
+cannot be moved back to allow for that, because a load faults unless it is valid. But the two
+coordinates spell a whole 64-bit offset, which wraps round as a negative one should.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import cutlass
+from cutlass import Int32, Int64, cute
+
+from flash_ladder.common.config import Config
+from flash_ladder.common.problem import Shape
+from flash_ladder.common.seqlens import SeqlenInfo
+from flash_ladder.hardware.fragments import WARP_ROWS
+from flash_ladder.hardware.scalars import TileCoord, global_array, is_below, quotient
+from flash_ladder.hardware.tma import TensorMap
+
+
+@dataclass(frozen=True)
+class VarlenSeqlens:
+    """Sequences have their own lengths, which are read from global memory."""
+
+    batch: Int32
+    extent: Int32
+    """Rows in each of the tensor's batch entries."""
+    offsets: Int64
+    """The address of a checked `cu_seqlens`, or 0 if each sequence has its own batch entry."""
+    used: Int64
+    """The address of `seqused`, or 0 if each is used whole."""
+
+    is_varlen: ClassVar[bool] = True
+
+    @cute.jit
+    def info(self, sequence: Int32) -> SeqlenInfo:
+        batch, start, length, scratch_start = Int32(sequence), Int32(0), self.extent, Int32(0)
+        if self.offsets != 0:
+            batch, start = Int32(0), self._offset(sequence)
+            length = self._offset(sequence + 1) - start
+            scratch_start = (quotient(start, WARP_ROWS) + sequence) * WARP_ROWS
+        if self.used != 0:
+            used = global_array(Int32, self.used)[sequence]
+            length = used if is_below(used, length + 1) else Int32(0)  # see `bad_tables`
+        return SeqlenInfo(batch, start, length, scratch_start)
+
+    @cute.jit
+    def used_as_given(self, sequence: Int32) -> Int32:
+        """The sequence's entry in `seqused`, even if it is out of range, or 0 with no table."""
+        used = Int32(0)
+        if self.used != 0:
+            used = global_array(Int32, self.used)[sequence]
+        return used
+
+    @cute.jit
+    def tiles(self, size: int) -> tuple[Int32, Int32]:
+        """One group. The host cannot see the lengths, so it allows each sequence a spare place."""
+        rows = self.extent if self.offsets != 0 else self.batch * self.extent
+        return Int32(1), rows // size + self.batch
+
+    def locate(self, group: Int32, place: Int32, size: int) -> tuple[Int32, Int32]:
+        sequence = self.search(place, size, spare=1)
+        return sequence, place - self._first_place(sequence, size, spare=1)
+
+    @cute.jit
+    def search(self, place: Int32, size: int, spare: int) -> Int32:
+        """The last sequence whose first place is not after `place`, by bisection."""
+        low, high = Int32(0), self.batch
+        while high - low > 1:
+            middle = (low + high) >> 1
+            before = self._first_place(middle, size, spare) <= place
+            low, high = middle if before else low, high if before else middle
+        return low
+
+    @cute.jit
+    def _first_place(self, sequence: Int32, size: int, spare: int) -> Int32:
+        start = sequence * self.extent
+        if self.offsets != 0:
+            start = self._offset(sequence)
+        return quotient(start, size) + spare * sequence
+
+    def _offset(self, sequence: Int32) -> Int32:
+        return global_array(Int32, self.offsets)[sequence]
+
+
+# What a whole warp loaded is the same in every lane. Told so, ptxas keeps it in one register.
+uniform = cute.arch.make_warp_uniform
+
+_SHIFTS, _BITS = (4, 34), 30  # the coordinates are bits 4 to 33, and 34 to 63, of an offset
+
+
+@dataclass(frozen=True)
+class RaggedTensorMap(TensorMap):
+    """Takes the corners that a `RaggedMaps` gives."""
+
+    strides: tuple[Int64, ...]
+    """In bytes: to the tensor's next row, next head and next batch entry."""
+
+    def slide(self, coord: Any) -> TileCoord:
+        """That corner as TMA takes it."""
+        row, frame_coord = coord
+        offset = sum(Int64(i) * step for i, step in zip(frame_coord, self.strides, strict=True))
+        low, high = (Int32(offset >> shift) & (2**_BITS - 1) for shift in _SHIFTS)
+        return row, low, high
+
+    @property
+    def plain(self) -> TensorMap:
+        """Takes the corners that `slide` gives."""
+        return TensorMap(self.atom, self.coordinates, self.tile_shape, self.swizzled)
+
+    def _partition(
+        self, buffer: cute.Tensor, coord: Any, column: Int32 | int = 0
+    ) -> tuple[cute.Tensor, ...]:
+        return super()._partition(buffer, self.slide(coord), column)
+
+
+@dataclass(frozen=True)
+class RaggedMaps:
+    rows: cutlass.Constexpr[int]
+    """At least those of a tile."""
+    needed: cutlass.Constexpr[bool]
+    """False if every sequence ends with its tensor. Then nothing here changes anything."""
+
+    def for_loads(
+        self, tensor: cute.Tensor, tile_shape: tuple[int, int], swizzled: bool = True
+    ) -> TensorMap:
+        return self._framed(TensorMap.for_loads(self._over(tensor), tile_shape, swizzled), tensor)
+
+    def for_stores(self, tensor: cute.Tensor, tile_shape: tuple[int, int]) -> TensorMap:
+        return self._framed(TensorMap.for_stores(self._over(tensor), tile_shape), tensor)
+
+    def coord(self, info: SeqlenInfo, row: Int32, head: Int32) -> Any:
+        """The tile's first row within the frame, and the frame's own corner in the tensor."""
+        if not self.needed:
+            return info.coord(row, head)
+        above = self.rows - cutlass.max(cutlass.min(info.length - row, self.rows), 0)
+        return above, (info.start + row - above, head, info.batch)
+
+    def _over(self, tensor: cute.Tensor) -> cute.Tensor:
+        if not self.needed:
+            return tensor
+        # These sizes are run-time numbers, lest the DSL merge neighbouring modes.
+        shape = Int32(self.rows), tensor.shape[1], Int32(2**_BITS), Int32(2**_BITS)
+        slides = ((8 << shift) // tensor.element_type.width for shift in _SHIFTS)
+        stride = *tensor.stride[:2], *(cute.assume(Int64(each), divby=4) for each in slides)
+        return cute.make_tensor(tensor.iterator, cute.make_layout(shape, stride=stride))
+
+    def _framed(self, made: TensorMap, tensor: cute.Tensor) -> TensorMap:
+        if not self.needed:
+            return made
+        size = tensor.element_type.width // 8
+        strides = tuple(Int64(tensor.stride[mode]) * size for mode in (0, 2, 3))
+        return RaggedTensorMap(**vars(made), strides=strides)
+
+
+@dataclass(frozen=True)
+class RaggedSeqlenInfo(SeqlenInfo):
+    """A sequence whose corners are those of a framed tensor map."""
+
+    frame: cutlass.Constexpr[RaggedMaps]
+
+    def coord(self, row: Int32, head: Int32) -> TileCoord:
+        return self.frame.coord(self, row, head)
+
+
+@dataclass(frozen=True)
+class RaggedSeqlens(VarlenSeqlens):
+    frame: cutlass.Constexpr[RaggedMaps]
+
+    def info(self, sequence: Int32) -> SeqlenInfo:
+        fields = {name: uniform(value) for name, value in vars(super().info(sequence)).items()}
+        return RaggedSeqlenInfo(**fields, frame=self.frame)
+
+    def locate(self, group: Int32, place: Int32, size: int) -> tuple[Int32, Int32]:
+        sequence, index = super().locate(group, place, size)
+        return uniform(sequence), uniform(index)
+
+
+def maps(cfg: Config) -> RaggedMaps:
+    """The maker of a kernel's tensor maps. Its frame serves any tile of up to 128 rows."""
+    return RaggedMaps(128, cfg.has("varlen"))
+
+
+def for_ragged_maps(cfg: Config, shape: Shape) -> Shape:
+    """So that its tiles' corners suit the tensor maps of `maps(cfg)`."""
+    if not cfg.has("varlen"):
+        return shape
+    queries, keys = (
+        RaggedSeqlens(**vars(side), frame=maps(cfg)) for side in (shape.queries, shape.keys)
+    )
+    return replace(shape, queries=queries, keys=keys)

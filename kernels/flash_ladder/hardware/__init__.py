@@ -1,0 +1,1 @@
+"""The GPU's instructions, each behind a small function. Nothing here knows of attention."""

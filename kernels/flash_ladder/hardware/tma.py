@@ -1,0 +1,117 @@
+"""TMA: one thread asks for a whole tile, and a copy engine moves it.
+
+The engine does the addressing and the swizzle. It also clips to the tensor: rows outside it
+load as zeros and are never stored, which is how a kernel takes any length.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import cutlass
+from cutlass import Int32, cute
+from cutlass.cute.nvgpu import cpasync
+
+from flash_ladder.hardware import smem
+from flash_ladder.hardware.scalars import TileCoord
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """Describes a `(seqlen, dim, heads, batch)` tensor and its tiles. Made on the host."""
+
+    atom: cute.CopyAtom
+    coordinates: cute.Tensor
+    tile_shape: cutlass.Constexpr[tuple[int, int]]
+    swizzled: cutlass.Constexpr[bool]
+    """True for matrices. The rows' statistics are plain vectors."""
+
+    @staticmethod
+    def for_loads(
+        tensor: cute.Tensor, tile_shape: tuple[int, int], swizzled: bool = True
+    ) -> "TensorMap":
+        return TensorMap._make(cpasync.CopyBulkTensorTileG2SOp(), tensor, tile_shape, swizzled)
+
+    @staticmethod
+    def for_stores(tensor: cute.Tensor, tile_shape: tuple[int, int]) -> "TensorMap":
+        return TensorMap._make(cpasync.CopyBulkTensorTileS2GOp(), tensor, tile_shape, True)
+
+    @staticmethod
+    def _make(
+        op: cpasync.TmaCopyOp, tensor: cute.Tensor, shape: tuple[int, int], swizzled: bool
+    ) -> "TensorMap":
+        layout = _layout(tensor.element_type, shape, swizzled)
+        made = cpasync.make_tiled_tma_atom(op, tensor, layout, shape)
+        return TensorMap(made.atom, made.tma_tensor, shape, swizzled)
+
+    def allocate(self, tiles: int) -> cute.Tensor:
+        """Shared memory for some tiles: `(rows, columns, tiles)`."""
+        dtype = self.atom.value_type
+        return smem.allocate(dtype, _layout(dtype, (*self.tile_shape, tiles), self.swizzled))
+
+    def prefetch(self) -> None:
+        """Fetch the map itself, so that the first copy need not wait for it."""
+        cpasync.prefetch_descriptor(self.atom)
+
+    def load(
+        self, coord: TileCoord, buffer: cute.Tensor, barrier: cute.Pointer, column: Int32 | int = 0
+    ) -> None:
+        """One warp: start a copy into `buffer`. `barrier` counts its bytes as they land."""
+        in_shared, in_global = self._partition(buffer, coord, column)
+        cute.copy(self.atom, in_global, in_shared, tma_bar_ptr=barrier)
+
+    def store(self, buffer: cute.Tensor, coord: TileCoord, column: int = 0) -> None:
+        """One warp: start a copy out of `buffer`."""
+        in_shared, in_global = self._partition(buffer, coord, column)
+        cute.copy(self.atom, in_shared, in_global)
+        cute.arch.cp_async_bulk_commit_group()
+
+    def _partition(
+        self, buffer: cute.Tensor, coord: TileCoord, column: Int32 | int = 0
+    ) -> tuple[cute.Tensor, ...]:
+        row, head, batch = coord
+        matrix = cute.domain_offset((row, column), self.coordinates[None, None, head, batch])
+        tile = cute.local_tile(matrix, self.tile_shape, (0, 0))
+        whole = cute.group_modes(buffer, 0, 2), cute.group_modes(tile, 0, 2)
+        return cpasync.tma_partition(self.atom, 0, cute.make_layout(1), *whole)
+
+
+class MapMaker(Protocol):
+    """Makes what a stage loads or stores its tiles with. `TensorMap` itself makes the plain kind."""
+
+    def for_loads(
+        self, tensor: cute.Tensor, tile_shape: tuple[int, int], swizzled: bool = True
+    ) -> Any: ...
+
+
+def _layout(
+    dtype: type[cutlass.Numeric], shape: tuple[int, ...], swizzled: bool
+) -> cute.Layout | cute.ComposedLayout:
+    if not swizzled:
+        return cute.make_layout(shape)
+    return smem.swizzled(dtype, shape, smem.widest_strip(dtype, shape[1]))
+
+
+@cute.jit
+def add(buffer: cute.Tensor, address: cutlass.Int64, count: Int32 | int) -> None:
+    """One warp: start adding `count` fp32 in shared memory to those at a global address.
+
+    L2 does the adds, each one atomically, and no thread spends an instruction on any of them.
+    """
+    with cute.arch.elect_one():
+        cute.arch.inline_ptx(
+            "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [{$r0}], [{$r1}], {$r2};",
+            read_only_args=[address, buffer.iterator.toint(), 4 * count],
+        )
+    cute.arch.cp_async_bulk_commit_group()
+
+
+def publish() -> None:
+    """One warp: let TMA and WGMMA see what its ordinary stores wrote to shared memory."""
+    cute.arch.fence_view_async_shared()
+    cute.arch.sync_warp()
+
+
+def wait_for_stores() -> None:
+    """One warp: wait until its stores have read their buffers. They may not have landed yet."""
+    cute.arch.cp_async_bulk_wait_group(0, read=True)
+    cute.arch.sync_warp()  # only the lane that issued them has waited

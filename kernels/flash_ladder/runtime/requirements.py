@@ -1,0 +1,75 @@
+"""What a call asks of a stage, and of its compiled kernel, from its shapes and options."""
+
+import torch
+
+from flash_ladder import ladder
+from flash_ladder.abi import E4M3, TRAITS
+from flash_ladder.mods import program
+from flash_ladder.runtime import shapes
+from flash_ladder.runtime.options import Options
+from flash_ladder.runtime.serving import Serving
+from flash_ladder.runtime.shapes import Meta
+
+LEAST_POSITIVE_SCALE = 1e-30  # safely above what fp32 flushes to zero
+
+_FEW_ROWS, _MANY_KEYS = 64, 1024  # for one KV head of one sequence
+_MOD_OF_RESULT = {
+    "score": "score_mod",
+    "slope": "score_mod",
+    "mask": "mask_mod",
+    "block_mask": "block_mask",
+}
+
+
+def needs_of(
+    q: Meta, k: Meta, v: Meta, tables: dict[str, Meta], options: Options, batch: int
+) -> ladder.Needs:
+    results = program.parse(options.mods).results
+    mods = {_MOD_OF_RESULT[result] for result in results}
+    dtype, dims = str(q.dtype).removeprefix("torch."), (int(q.shape[-1]), int(v.shape[-1]))
+    # With `num_splits=1` a row's bits must not depend on the batch, and these two do.
+    has_few_rows = q.shape[:-1].numel() <= _FEW_ROWS * batch * k.shape[-2]
+    is_long = "page_table" in tables or k.shape[:-2].numel() >= _MANY_KEYS * batch
+    return ladder.Needs(
+        dtype,
+        *dims,
+        frozenset({*tables, *options.in_use(), *mods}),
+        e4m3_cache=k.dtype == torch.float8_e4m3fn,
+        sloped=bool(options.softcap) or "slope" in results,
+        decodes=is_long and has_few_rows and options.num_splits != 1,
+    )
+
+
+def known_lengths(
+    q: Meta, k: Meta, tables: dict[str, Meta], cache: Serving | None
+) -> dict[str, int]:
+    """Those of the sides whose sequences are all as long as their tensor allows."""
+    whole = {"q": q.shape[-3], "k": cache.capacity if cache else k.shape[-3]}
+    return {s: n for s, n in whole.items() if not {f"cu_seqlens_{s}", f"seqused_{s}"} & set(tables)}
+
+
+def packs_heads(stage: ladder.Stage, q: Meta, k: Meta) -> bool:
+    """Whether short, dense queries go to the ragged kernel, whose tiles hold a group's heads."""
+    is_short = q.shape[-3] <= _FEW_ROWS and q.shape[:-1].numel() < shapes.MOST_ROWS
+    return is_short and q.shape[-2] > k.shape[-2] and stage.packs_heads
+
+
+def forward_traits(
+    stage: ladder.Stage, needs: ladder.Needs, scale: float, varlen: bool, v_by_key: bool
+) -> dict[str, bool]:
+    all_e4m3 = needs.dtype == E4M3  # that stage sees to the scale's sign itself
+    # K's descale joins the scale, and is not known here.
+    may_be_negative = scale < LEAST_POSITIVE_SCALE or needs.e4m3_cache
+    return dict.fromkeys(needs.options & TRAITS.keys(), True) | {
+        "any_scale": may_be_negative and not ("softcap" in needs.options or all_e4m3),
+        "varlen": varlen and not stage.serves,
+        "e4m3": needs.e4m3_cache and not all_e4m3,
+        "paged": "page_table" in needs.options and not stage.serves,
+        "v_by_key": v_by_key and all_e4m3 and not varlen,
+    }
+
+
+def backward_traits(stage: ladder.Stage, needs: ladder.Needs, varlen: bool) -> dict[str, bool]:
+    """The host sees to the sink's gradient, from the statistics."""
+    named = needs.for_direction(backward=True).options & TRAITS.keys() - {"sink"}
+    return dict.fromkeys(named, True) | {"varlen": varlen, "accumulate": not stage.is_split}

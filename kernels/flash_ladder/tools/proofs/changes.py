@@ -1,0 +1,172 @@
+"""Changes to a kernel while it is compiled for a proof.
+
+Some take out what the verifier cannot follow, and every claim that rests on one says so. The others
+are faults, put in to show that a proof can fail. A change that the kernel never meets is an error,
+since the claim would then describe another kernel than the one that was proved.
+"""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+import cutlass
+from cutlass import Float32, Int32, Int64, cute
+
+from flash_ladder.common.mask import Mask
+from flash_ladder.common.softmax import Scores, Softmax, exp2
+from flash_ladder.compiling import compiler
+from flash_ladder.features.score_mod import Mods
+from flash_ladder.hardware import fragments, tma
+from flash_ladder.sm80.loads import Loader
+from flash_ladder.sm100 import tmem_map
+from flash_ladder.sm100.signals import Signal
+
+Change = Callable[[], contextlib.AbstractContextManager[Any]]
+
+
+class NotAppliedError(LookupError):
+    """A change names something that the kernel does not use."""
+
+
+def instead(owner: object, name: str, replacement: Callable[..., Any]) -> Change:
+    """Call `replacement` in place of the owner's function, which must exist and be called."""
+
+    @contextlib.contextmanager
+    def apply() -> Iterator[None]:
+        called = False
+
+        def noted(*arguments: Any, **keywords: Any) -> Any:
+            nonlocal called
+            called = True
+            return replacement(*arguments, **keywords)
+
+        with mock.patch.object(owner, name, noted):
+            yield
+        if not called:
+            raise NotAppliedError(f"a proof replaces `{name}`, but the kernel never calls it")
+
+    return apply
+
+
+def _store_plainly(buffer: cute.Tensor, address: Int64, count: int) -> None:
+    assert count == cute.size(buffer)
+    first = cute.make_ptr(Float32, address, cutlass.AddressSpace.gmem, assumed_align=16)
+    lane, registers = cute.arch.lane_idx(), cute.make_rmem_tensor(buffer.shape[1], Float32)
+    cute.autovec_copy(buffer[lane, None], registers)
+    cute.autovec_copy(registers, cute.make_tensor(first, buffer.layout)[lane, None])
+
+
+def _start_from_zero(scores: Scores, start: Any = Softmax.start) -> Softmax:
+    softmax = start(scores)
+    softmax.row_max.fill(0.0)
+    return softmax
+
+
+def _simpler_step(
+    self: Softmax, S: cute.Tensor, mask: Mask, row: Int32, key: Int32, partial: Any = False
+) -> None:
+    """Not a softmax: it has no maximum, and O is rescaled by the tile's row sums.
+
+    The verifier cannot follow a running maximum. With this, every value still takes the same way
+    through the stage, and each row's factor is still its own.
+    """
+    to_log2 = self.scores.at(query=row, key=key, partial=partial).prepare(S)
+    rows, columns = fragments.shape(S)
+    for r in range(rows):
+        for c in range(columns):
+            S[r, c] = exp2(S[r, c] * to_log2)
+        self.row_max[r], self.row_sum[r] = 0.0, fragments.along_row(S, r, operator.add)
+        self.row_scale[r] = fragments.across_quad(self.row_sum[r], operator.add)
+
+
+def together(*changes: Change) -> Change:
+    @contextlib.contextmanager
+    def apply() -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for change in changes:
+                stack.enter_context(change())
+            yield
+
+    return apply
+
+
+NO_REDUCE_ADD = instead(tma, "add", lambda *_: None)
+STORE_FOR_REDUCE_ADD = instead(tma, "add", _store_plainly)
+NO_ATOMICS = instead(cute.arch, "red", lambda *_, **__: None)
+NO_LOG2 = instead(cute.math, "log2", lambda x, **_: x)
+SIMPLER_SOFTMAX = together(NO_LOG2, instead(Softmax, "step", _simpler_step))
+ALWAYS_RESCALE = instead(cute.arch, "vote_any_sync", lambda _: True)
+# It branches on the data, and in real arithmetic it changes nothing.
+NO_HUGE_ROWS = instead(Softmax, "subtract_if_huge", lambda *_: None)
+
+# The verifier cannot follow a running maximum. Any number that a row's lanes agree on cancels in
+# `O / sum` just as well, so these two put others in its place and leave the rest of softmax alone.
+_FROM_ZERO = together(NO_LOG2, NO_HUGE_ROWS, instead(Softmax, "start", _start_from_zero))
+COUNT_FOR_MAXIMUM = together(
+    _FROM_ZERO, instead(Softmax, "next_max", lambda self, r, old_max, tile_max: old_max + 1.0)
+)
+TILE_MAXIMUM = together(
+    _FROM_ZERO, instead(Softmax, "next_max", lambda self, r, old_max, tile_max: tile_max)
+)
+
+NO_RESCALE = instead(Softmax, "rescale", lambda self, O: None)
+UNTRANSPOSED_MODS = instead(
+    Mods,
+    "_elements",
+    lambda self, S, right=Mods._elements: right(replace(self, transposed=False), S),
+)
+NO_SIGNAL_WAITS = instead(Signal, "wait", lambda self, step: None)
+NO_BARRIER_AFTER_LOADS = instead(Loader, "finish", lambda self: _wait_for_own_copies())
+
+
+def _wait_for_own_copies() -> None:
+    cute.arch.cp_async_commit_group()
+    cute.arch.cp_async_wait_group(0)
+
+
+@dataclass(frozen=True)
+class _Ignored(Signal):
+    def __getitem__(self, index: Int32 | int) -> Signal:
+        return _Ignored(self.barrier + index)
+
+    def wait(self, step: Int32 | int) -> None:
+        pass
+
+
+def with_tiles(tile_q: int, tile_k: int) -> Change:
+    """Smaller tiles than the stage's own. The verifier's time goes with a tile's area."""
+    own = compiler.configure
+    return instead(
+        compiler, "configure", lambda spec: replace(own(spec), tile_q=tile_q, tile_k=tile_k)
+    )
+
+
+def no_wait_for(stage: ModuleType, signal: str) -> Change:
+    """One of the signals in an SM100 stage's `Shared`."""
+    right = stage.Shared.open
+
+    def open_wrongly(*arguments: Any) -> Any:
+        shared = right(*arguments)
+        return replace(shared, **{signal: _Ignored(getattr(shared, signal).barrier)})
+
+    return instead(stage.Shared, "open", open_wrongly)
+
+
+def moved_in_backward(name: str, columns: int) -> Change:
+    """Shift one region of the backward's TMEM map, without the map's own check."""
+    right = tmem_map.backward
+
+    def wrong(dim: int) -> tmem_map.TmemMap:
+        if name not in (region.name for region in right(dim).regions):
+            raise NotAppliedError(f"the backward's TMEM map has no region called {name}")
+        regions = [
+            replace(r, first=r.first + columns * (r.name == name)) for r in right(dim).regions
+        ]
+        with mock.patch.object(tmem_map.TmemMap, "__post_init__"):
+            return tmem_map.TmemMap(tuple(regions))
+
+    return instead(tmem_map, "backward", wrong)
