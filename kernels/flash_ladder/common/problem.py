@@ -33,14 +33,14 @@ class Statistics:
 
     LSE, SUM_ODO = 0, 1
 
-    def coord(self, info: SeqlenInfo, row: Int32, head: Int32) -> TileCoord:
-        return info.in_scratch.coord(row, head)
+    def coord(self, q: SeqlenInfo, row: Int32, head: Int32) -> TileCoord:
+        return q.in_scratch.coord(row, head)
 
-    def matrix(self, info: SeqlenInfo, head: Int32) -> cute.Tensor:
+    def matrix(self, q: SeqlenInfo, head: Int32) -> cute.Tensor:
         """One head of one sequence, padded to a multiple of 16: `(2, length)`."""
-        whole = self.tensor[None, None, head, info.batch]
-        length = cute.ceil_div(info.length, WARP_ROWS) * WARP_ROWS
-        first = (whole.iterator + info.scratch_start).align(16)
+        whole = self.tensor[None, None, head, q.batch]
+        length = cute.ceil_div(q.length, WARP_ROWS) * WARP_ROWS
+        first = (whole.iterator + q.scratch_start).align(16)
         return cute.make_tensor(first, cute.make_layout((2, length), stride=whole.stride))
 
 
@@ -62,23 +62,21 @@ class Accumulator:
     def dim(self) -> int:
         return cute.size(self.tensor, mode=[0]) // WARP_ROWS
 
-    def at(
-        self, info: SeqlenInfo, row: Int32, head: Int32, column: Int32 | int = 0
-    ) -> cute.Pointer:
+    def at(self, q: SeqlenInfo, row: Int32, head: Int32, column: Int32 | int = 0) -> cute.Pointer:
         """The 16 rows from `row`, from `column` on. These are multiples of 16 and of 8."""
-        block = self.tensor[None, (info.scratch_start + row) >> 4, head, info.batch]
+        block = self.tensor[None, (q.scratch_start + row) >> 4, head, q.batch]
         return (block.iterator + WARP_ROWS * column).align(16)
 
     @cute.jit
     def add(
-        self, part: cute.Tensor, info: SeqlenInfo, row: Int32, head: Int32, column: Int32 | int = 0
+        self, part: cute.Tensor, q: SeqlenInfo, row: Int32, head: Int32, column: Int32 | int = 0
     ) -> None:
         """Add a warp's fragment, with one atomic for each element that exists."""
         height, width = fragments.tile_shape(part)
         registers = cute.make_tensor(part.iterator, (4, width // 8, height // WARP_ROWS))
         for block in cutlass.range_constexpr(height // WARP_ROWS):
-            if row + WARP_ROWS * block < info.length:
-                mine = self.at(info, row + WARP_ROWS * block, head, column) + cute.arch.lane_idx()
+            if row + WARP_ROWS * block < q.length:
+                mine = self.at(q, row + WARP_ROWS * block, head, column) + cute.arch.lane_idx()
                 for group in cutlass.range_constexpr(width // 8):
                     if self.dim % width == 0 or column + 8 * group < self.dim:
                         for i in cutlass.range_constexpr(4):

@@ -76,8 +76,8 @@ class QueryBlockRange:
 
     def at(self, step: Int32 | int) -> tuple[Int32, Int32]:
         """The first query and the head of the tile that is visited at `step`."""
-        nth, member = divmod(Int32(step), self.group)
-        row = self.rows.start(self.rows.count - 1 - nth)
+        block, member = divmod(Int32(step), self.group)
+        row = self.rows.start(self.rows.count - 1 - block)
         return row, self.head_kv * self.group.divisor + member
 
     def is_partial(self, step: Int32 | int) -> bool:

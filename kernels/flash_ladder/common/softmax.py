@@ -27,6 +27,8 @@ from flash_ladder.hardware.scalars import select
 LOG2_E = math.log2(math.e)
 LN_2 = math.log(2)
 HUGE = 2.0**22  # from here on, fp32 numbers are at least 0.5 apart
+# The maximum of a row that has seen no key. It is finite, because -inf - -inf would be NaN.
+NO_MAX = -3.4028234663852886e38
 
 
 def exp2(x: Float32) -> Float32:
@@ -94,10 +96,6 @@ def _each(combine: fragments.Combine, A: cute.Tensor, B: cute.Tensor) -> cute.Te
     for i in range(cute.size(A)):
         result[i] = combine(A[i], B[i])
     return result
-
-
-# The maximum of a row that has seen no key. It is finite, because -inf - -inf would be NaN.
-NO_MAX = -3.4028234663852886e38
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ def of_stage(stage: ladder.Stage) -> str:
 
 def of_compiler(read: Reader = snapshot.read) -> str:
     """A hash of the module that holds the compiler's flags."""
-    return _hash(_parse(read(_COMPILER), "flash_ladder.runtime")[0])
+    return _hash(_parse(read(_COMPILER), "flash_ladder.compiling")[0])
 
 
 def matches_the_files(name: str) -> bool:

@@ -83,38 +83,10 @@ class Lists:
 
 
 @dataclass(frozen=True)
-class BlockMask:
-    of_keys: Lists
-    """For each block of queries."""
-    of_queries: Lists
-    lengths: tuple[Int32, Int32]
-    """The numbers of queries and keys that it was made for."""
-
-    def keys_of(self, tile: QueryTile, size: int) -> SparseBlockRange:
-        return self.of_keys.block_range(tile.sequence, tile.head, tile.row, tile.k, size)
-
-    def queries_of(self, tile: KeyTile, size: int) -> "SparseQueryBlockRange":
-        return SparseQueryBlockRange(tile, self.of_queries, size)
-
-    @staticmethod
-    def of(tensors: dict[str, cute.Tensor], block: tuple[int, int]) -> "BlockMask":
-        """From tensors that have FlexAttention's names."""
-
-        def lists(side: str, block: tuple[int, int]) -> Lists:
-            partial = tensors[f"{side}_num_blocks"], tensors[f"{side}_indices"]
-            full = tensors[f"full_{side}_num_blocks"], tensors[f"full_{side}_indices"]
-            return Lists(block, *partial, *full)
-
-        return BlockMask(
-            lists("kv", block), lists("q", block[::-1]), tensors["seq_lengths"].shape[:2]
-        )
-
-
-@dataclass(frozen=True)
 class SparseQueryBlockRange:
     """The same under a block mask. Each head has its own list, padded here to the longest."""
 
-    tile: "KeyTile"
+    tile: KeyTile
     lists: Lists
     size: cutlass.Constexpr[int]
 
@@ -123,12 +95,12 @@ class SparseQueryBlockRange:
         return self._longest() * self.tile.group.divisor
 
     def at(self, step: Int32 | int) -> tuple[Int32, Int32]:
-        nth, member = divmod(Int32(step), self.tile.group)
-        return self._rows(member).start(nth), self._head(member)
+        block, member = divmod(Int32(step), self.tile.group)
+        return self._rows(member).start(block), self._head(member)
 
     def is_partial(self, step: Int32 | int) -> Boolean:
-        nth, member = divmod(Int32(step), self.tile.group)
-        return self._rows(member).is_partial(nth)
+        block, member = divmod(Int32(step), self.tile.group)
+        return self._rows(member).is_partial(block)
 
     @cute.jit
     def _longest(self) -> Int32:
@@ -144,4 +116,32 @@ class SparseQueryBlockRange:
         tile = self.tile
         return self.lists.block_range(
             tile.sequence, self._head(member), tile.key, tile.q, self.size
+        )
+
+
+@dataclass(frozen=True)
+class BlockMask:
+    of_keys: Lists
+    """For each block of queries."""
+    of_queries: Lists
+    lengths: tuple[Int32, Int32]
+    """The numbers of queries and keys that it was made for."""
+
+    def keys_of(self, tile: QueryTile, size: int) -> SparseBlockRange:
+        return self.of_keys.block_range(tile.sequence, tile.head, tile.row, tile.k, size)
+
+    def queries_of(self, tile: KeyTile, size: int) -> SparseQueryBlockRange:
+        return SparseQueryBlockRange(tile, self.of_queries, size)
+
+    @staticmethod
+    def of(tensors: dict[str, cute.Tensor], block: tuple[int, int]) -> "BlockMask":
+        """From tensors that have FlexAttention's names."""
+
+        def lists(side: str, block: tuple[int, int]) -> Lists:
+            partial = tensors[f"{side}_num_blocks"], tensors[f"{side}_indices"]
+            full = tensors[f"full_{side}_num_blocks"], tensors[f"full_{side}_indices"]
+            return Lists(block, *partial, *full)
+
+        return BlockMask(
+            lists("kv", block), lists("q", block[::-1]), tensors["seq_lengths"].shape[:2]
         )

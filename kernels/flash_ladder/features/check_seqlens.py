@@ -20,6 +20,10 @@ from flash_ladder.features.bad_tables import ErrorLog
 from flash_ladder.features.varlen import VarlenSeqlens
 from flash_ladder.hardware.scalars import global_array, is_below, select
 
+THREADS = 256
+ROW_THREADS = 8  # that share a row, writing 16 bytes each at a time
+CTAS_PER_SM = 8
+
 # Decide which entries of a `cu_seqlens` can be trusted, when some may be wrong.
 #
 # An entry outside the tensor is wrong, and says nothing about the others. But of two entries that
@@ -80,11 +84,6 @@ class Offsets:
             if self.is_in_range(sequence) & (self[sequence] <= row):
                 last = sequence
         return cute.arch.warp_reduction(last, cutlass.max)
-
-
-THREADS = 256
-ROW_THREADS = 8  # that share a row, writing 16 bytes each at a time
-CTAS_PER_SM = 8
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ from flash_ladder.common.softmax import NO_MAX, Scores, Softmax
 from flash_ladder.hardware import copy, fragments
 from flash_ladder.hardware.smem import rows_of, transposed
 
+_DEPTH = 32  # following the tiles any further below the row's peak could overflow O
+
 
 def keys(K: cute.Tensor, chunk: int) -> cute.Tensor:
     """Of 16 keys by 32 dims, a thread's four words: `(which 8 keys, which 16 dims)`."""
@@ -64,8 +66,6 @@ def packed(four: list[Float32]) -> Int32:
 # round to zero as the row grows longer. But any number will do in place of that maximum. So each
 # tile's own largest P is made 256, and O and the sum are brought to that scale, as they are anyway.
 # A tile then rounds the same way however many others there are.
-
-_DEPTH = 32  # following the tiles any further below the row's peak could overflow O
 
 
 @dataclass(frozen=True)

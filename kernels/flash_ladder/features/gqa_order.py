@@ -25,8 +25,8 @@ class HeadMajorBlockRange(QueryBlockRange):
     per_head: Divisor
 
     def at(self, step: Int32 | int) -> tuple[Int32, Int32]:
-        member, nth = divmod(Int32(step), self.per_head)
-        row = self.rows.start(self.rows.count - 1 - nth)
+        member, block = divmod(Int32(step), self.per_head)
+        row = self.rows.start(self.rows.count - 1 - block)
         return row, self.head_kv * self.group.divisor + member
 
 

@@ -18,6 +18,8 @@ from flash_ladder.hardware.fragments import WARP_ROWS
 from flash_ladder.hardware.scalars import TileCoord, is_below
 from flash_ladder.hardware.tma import MapMaker
 
+PAGE_MAPS = RaggedMaps(WARP_ROWS, needed=True)  # a taller frame would slide off its page
+
 # Load a tile *band* by band: 16 rows at a time, each from a place of its own.
 
 
@@ -99,14 +101,6 @@ def _fill_with_nan(buffer: cute.Tensor, barrier: cute.Pointer) -> None:
         )
 
 
-PAGE_MAPS = RaggedMaps(WARP_ROWS, needed=True)  # a taller frame would slide off its page
-
-
-def key_maps(cfg: Config) -> MapMaker:
-    """For K and V in a kernel that is compiled either for pages or for none."""
-    return GatherMaker(PAGE_MAPS) if cfg.has("paged") else varlen.maps(cfg)
-
-
 @cute.jit
 def end_of_block(key: Int32, first_seen: Int32, length: Int32) -> Int32:
     """Where to clip the band that starts at `key`. If that leaves nothing, it needs no page.
@@ -156,12 +150,17 @@ class PagedTile:
     @cute.jit
     def locate(self, row_block: Int32) -> tuple[TileCoord, Boolean]:
         keys, cache, key = self.keys, self.keys.cache, self.first + WARP_ROWS * row_block
-        nth, into = divmod(key, cache.page_size)
+        logical_page, key_in_page = divmod(key, cache.page_size)
         page, end = Int32(0), end_of_block(key, self.first_seen, keys.length)
         if key < end:
-            page = cache.table[keys.batch, nth]
+            page = cache.table[keys.batch, logical_page]
         is_missing = ~is_below(page, cache.pool)
         cache.log.report_if(is_missing, "page_table", keys.batch, page)
         return PAGE_MAPS.coord(
-            SeqlenInfo(page, into - key, end, Int32(0)), key, self.head
+            SeqlenInfo(page, key_in_page - key, end, Int32(0)), key, self.head
         ), is_missing
+
+
+def key_maps(cfg: Config) -> MapMaker:
+    """For K and V in a kernel that is compiled either for pages or for none."""
+    return GatherMaker(PAGE_MAPS) if cfg.has("paged") else varlen.maps(cfg)

@@ -30,6 +30,7 @@ from flash_ladder.hardware.scalars import TileCoord, aligned
 from flash_ladder.hardware.smem import rows_of
 from flash_ladder.hardware.tma import TensorMap
 
+KEYS = 128
 WARPS = 2
 
 
@@ -75,8 +76,6 @@ def quantize(S: cute.Tensor) -> cute.Tensor:
 #
 # Spare warps of the main kernel could do that on the way. But a tile of V meets every tile of
 # queries, and would be arranged again for each.
-
-KEYS = 128
 
 
 def tiles(cfg: Config, problem: Forward) -> cute.Tensor:

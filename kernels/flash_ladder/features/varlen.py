@@ -26,6 +26,11 @@ from flash_ladder.hardware.fragments import WARP_ROWS
 from flash_ladder.hardware.scalars import TileCoord, global_array, is_below, quotient
 from flash_ladder.hardware.tma import TensorMap
 
+# What a whole warp loaded is the same in every lane. Told so, ptxas keeps it in one register.
+uniform = cute.arch.make_warp_uniform
+
+_SHIFTS, _BITS = (4, 34), 30  # the coordinates are bits 4 to 33, and 34 to 63, of an offset
+
 
 @dataclass(frozen=True)
 class VarlenSeqlens:
@@ -92,12 +97,6 @@ class VarlenSeqlens:
         return global_array(Int32, self.offsets)[sequence]
 
 
-# What a whole warp loaded is the same in every lane. Told so, ptxas keeps it in one register.
-uniform = cute.arch.make_warp_uniform
-
-_SHIFTS, _BITS = (4, 34), 30  # the coordinates are bits 4 to 33, and 34 to 63, of an offset
-
-
 @dataclass(frozen=True)
 class RaggedTensorMap(TensorMap):
     """Takes the corners that a `RaggedMaps` gives."""
@@ -107,8 +106,8 @@ class RaggedTensorMap(TensorMap):
 
     def slide(self, coord: Any) -> TileCoord:
         """That corner as TMA takes it."""
-        row, frame_coord = coord
-        offset = sum(Int64(i) * step for i, step in zip(frame_coord, self.strides, strict=True))
+        row, view_coord = coord
+        offset = sum(Int64(i) * step for i, step in zip(view_coord, self.strides, strict=True))
         low, high = (Int32(offset >> shift) & (2**_BITS - 1) for shift in _SHIFTS)
         return row, low, high
 
@@ -133,10 +132,10 @@ class RaggedMaps:
     def for_loads(
         self, tensor: cute.Tensor, tile_shape: tuple[int, int], swizzled: bool = True
     ) -> TensorMap:
-        return self._framed(TensorMap.for_loads(self._over(tensor), tile_shape, swizzled), tensor)
+        return self._ragged(TensorMap.for_loads(self._view(tensor), tile_shape, swizzled), tensor)
 
     def for_stores(self, tensor: cute.Tensor, tile_shape: tuple[int, int]) -> TensorMap:
-        return self._framed(TensorMap.for_stores(self._over(tensor), tile_shape), tensor)
+        return self._ragged(TensorMap.for_stores(self._view(tensor), tile_shape), tensor)
 
     def coord(self, info: SeqlenInfo, row: Int32, head: Int32) -> Any:
         """The tile's first row within the frame, and the frame's own corner in the tensor."""
@@ -145,7 +144,7 @@ class RaggedMaps:
         above = self.rows - cutlass.max(cutlass.min(info.length - row, self.rows), 0)
         return above, (info.start + row - above, head, info.batch)
 
-    def _over(self, tensor: cute.Tensor) -> cute.Tensor:
+    def _view(self, tensor: cute.Tensor) -> cute.Tensor:
         if not self.needed:
             return tensor
         # These sizes are run-time numbers, lest the DSL merge neighbouring modes.
@@ -154,7 +153,7 @@ class RaggedMaps:
         stride = *tensor.stride[:2], *(cute.assume(Int64(each), divby=4) for each in slides)
         return cute.make_tensor(tensor.iterator, cute.make_layout(shape, stride=stride))
 
-    def _framed(self, made: TensorMap, tensor: cute.Tensor) -> TensorMap:
+    def _ragged(self, made: TensorMap, tensor: cute.Tensor) -> TensorMap:
         if not self.needed:
             return made
         size = tensor.element_type.width // 8
@@ -166,19 +165,19 @@ class RaggedMaps:
 class RaggedSeqlenInfo(SeqlenInfo):
     """A sequence whose corners are those of a framed tensor map."""
 
-    frame: cutlass.Constexpr[RaggedMaps]
+    maps: cutlass.Constexpr[RaggedMaps]
 
     def coord(self, row: Int32, head: Int32) -> TileCoord:
-        return self.frame.coord(self, row, head)
+        return self.maps.coord(self, row, head)
 
 
 @dataclass(frozen=True)
 class RaggedSeqlens(VarlenSeqlens):
-    frame: cutlass.Constexpr[RaggedMaps]
+    maps: cutlass.Constexpr[RaggedMaps]
 
     def info(self, sequence: Int32) -> SeqlenInfo:
         fields = {name: uniform(value) for name, value in vars(super().info(sequence)).items()}
-        return RaggedSeqlenInfo(**fields, frame=self.frame)
+        return RaggedSeqlenInfo(**fields, maps=self.maps)
 
     def locate(self, group: Int32, place: Int32, size: int) -> tuple[Int32, Int32]:
         sequence, index = super().locate(group, place, size)
@@ -195,6 +194,6 @@ def for_ragged_maps(cfg: Config, shape: Shape) -> Shape:
     if not cfg.has("varlen"):
         return shape
     queries, keys = (
-        RaggedSeqlens(**vars(side), frame=maps(cfg)) for side in (shape.queries, shape.keys)
+        RaggedSeqlens(**vars(side), maps=maps(cfg)) for side in (shape.queries, shape.keys)
     )
     return replace(shape, queries=queries, keys=keys)

@@ -99,8 +99,8 @@ def store_rows(
 @cute.jit
 def _transpose_in_quad(words: cute.Tensor) -> None:
     """Four lanes have four words each. Word j of lane i becomes word i of lane j."""
-    for turn in cutlass.range_constexpr(4):
-        i, j, bit = ((0, 1, 1), (2, 3, 1), (0, 2, 2), (1, 3, 2))[turn]
+    for swap in cutlass.range_constexpr(4):
+        i, j, bit = ((0, 1, 1), (2, 3, 1), (0, 2, 2), (1, 3, 2))[swap]
         upper = (cute.arch.lane_idx() & bit) != 0
         received = cute.arch.shuffle_sync_bfly(words[i] if upper else words[j], bit)
         words[i] = received if upper else words[i]

@@ -195,8 +195,8 @@ def softmax_warp(
 def correction_warp(shared: Shared, steps: Int32, warp: Int32) -> None:
     """One warp keeps its two bands of both O tiles in step with their maxima."""
     row_scale, lane = cute.make_rmem_tensor(2, Float32), cute.arch.lane_idx()
-    for turn in cutlass.range(2 * steps, unroll=1):
-        step, i = turn >> 1, turn & 1
+    for n in cutlass.range(2 * steps, unroll=1):
+        step, i = n >> 1, n & 1
         shared.scale_ready[i].wait(step)
         shared.PV_done[i].wait(step - 1)
         if step > 0:  # before that, there is no O

@@ -60,10 +60,10 @@ def locate(problem: Serving, work: Work, key: Int32) -> Located:
     entry, start = work.k.batch, work.k.start
     end = end_of_block(key, work.mask.low, work.k.length)
     if problem.page_table.address != 0:
-        nth = key >> problem.page_shift
-        entry, start = Int32(0), -(nth << problem.page_shift)
+        logical_page = key >> problem.page_shift
+        entry, start = Int32(0), -(logical_page << problem.page_shift)
         if key < end:
-            entry = problem.page_table.read(Int32, work.sequence, nth)
+            entry = problem.page_table.read(Int32, work.sequence, logical_page)
     is_missing = ~is_below(entry, problem.forward.K.shape[3])
     problem.forward.shape.log.report_if(is_missing, "page_table", work.sequence, entry)
     return Located(

@@ -95,8 +95,8 @@ _OPERANDS = (
 def _mma(cfg: Config, D: cute.Tensor, a: Block, b: list[Int32]) -> None:
     """`D += a @ b`, 16 by 8 by 32."""
     d = fragments.flat(D)
-    multiply = _scaled_afterwards if cfg.spec.arch == "sm_90a" else _block_scaled
-    for i, value in enumerate(multiply(a, b, [d[i] for i in range(4)])):
+    mma = _scaled_afterwards if cfg.spec.arch == "sm_90a" else _block_scaled
+    for i, value in enumerate(mma(a, b, [d[i] for i in range(4)])):
         d[i] = value
 
 

@@ -50,7 +50,7 @@ class Shared:
     queries: Channel
     dS: Exchange
     dQ: DQReduce
-    work: PersistentScheduler
+    persistent: PersistentScheduler
 
 
 @cute.jit
@@ -70,8 +70,8 @@ def kernel(
 ) -> None:
     dS = Exchange.open(cfg)
     keys, queries = maps.open(cfg)
-    work = PersistentScheduler.beside(keys, problem.counter, scheduler)
-    shared = Shared(keys, queries, dS, DQReduce.open(backward.WARPS), work)
+    persistent = PersistentScheduler.beside(keys, problem.counter, scheduler)
+    shared = Shared(keys, queries, dS, DQReduce.open(backward.WARPS), persistent)
     if roles.in_producer_group():
         roles.become_producer(CONSUMERS, roles.is_busy(cfg))
         if cute.arch.warp_idx() == 0:
@@ -90,21 +90,21 @@ def produce(
     cfg: Config, problem: Backward, shared: Shared, scheduler: LptScheduler[KeyTile]
 ) -> None:
     """`t` counts key tiles and `n` counts Q tiles, here and in `consume`."""
-    keys, queries, work = shared.keys, shared.queries, shared.work
+    keys, queries, persistent = shared.keys, shared.queries, shared.persistent
     t, n = Int32(0), Int32(0)
-    work_id = work.first()
+    work_id = persistent.first()
     while work_id < scheduler.count:
         tile = scheduler.tile(work_id)
         q_blocks = tile.block_range(cfg.tile_q)
         queries.load(n, *backward.query_coords(problem, tile, *q_blocks.at(0)))
-        work.post(t, work_id)
+        persistent.post(t, work_id)
         keys.fill(t, tile.keys, tile.keys)
         for step in cutlass.range(1, q_blocks.count, unroll=1):
             queries.load(n + step, *backward.query_coords(problem, tile, *q_blocks.at(step)))
         t, n = t + 1, n + q_blocks.count
-        work_id = work.next()
+        work_id = persistent.next()
 
-    work.post(t, work_id)  # a ticket past the end sends the consumers home
+    persistent.post(t, work_id)  # a ticket past the end sends the consumers home
     keys.wake(t)
 
 
@@ -113,7 +113,7 @@ def consume(
     cfg: Config, problem: Backward, shared: Shared, scheduler: LptScheduler[KeyTile], warp: Int32
 ) -> None:
     t, n = Int32(0), Int32(0)
-    work_id = shared.work.read(t)
+    work_id = shared.persistent.read(t)
     while work_id < scheduler.count:
         tile = scheduler.tile(work_id)
         steps = tile.block_range(cfg.tile_q).count
@@ -129,7 +129,7 @@ def consume(
 
         backward.store(problem, tile, sweep.key, dK, dV)
         t, n = t + 1, n + steps
-        work_id = shared.work.read(t)
+        work_id = shared.persistent.read(t)
     shared.dQ.finish(warp)
 
 

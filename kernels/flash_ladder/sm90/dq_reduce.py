@@ -20,7 +20,7 @@ NOWHERE = 0  # in place of an address: these rows lie past the sequence's end
 _FINISHED = -1
 
 _FULL, _EMPTY = 1, 3  # named barriers, one of each for each warpgroup
-_PARTIES = wgmma.THREADS + 32
+_THREADS = wgmma.THREADS + 32
 
 
 @dataclass(frozen=True)
@@ -37,21 +37,21 @@ class DQReduce:
 
     def send(self, dQ: cute.Tensor, warp: Int32, address: Int64) -> None:
         """Every warp of a consumer warpgroup: hand over a fragment, to be added at `address`."""
-        cute.arch.barrier(barrier_id=_EMPTY + (warp >> 2), number_of_threads=_PARTIES)
+        cute.arch.barrier(barrier_id=_EMPTY + (warp >> 2), number_of_threads=_THREADS)
         mine = self.staging[cute.arch.lane_idx(), None, warp]
         cute.autovec_copy(cute.make_tensor(dQ.iterator, mine.shape), mine)
-        self._ring(warp, address)
+        self._signal_full(warp, address)
 
     def finish(self, warp: Int32) -> None:
-        cute.arch.barrier(barrier_id=_EMPTY + (warp >> 2), number_of_threads=_PARTIES)
-        self._ring(warp, Int64(_FINISHED))
+        cute.arch.barrier(barrier_id=_EMPTY + (warp >> 2), number_of_threads=_THREADS)
+        self._signal_full(warp, Int64(_FINISHED))
 
     @cute.jit
-    def _ring(self, warp: Int32, address: Int64) -> None:
+    def _signal_full(self, warp: Int32, address: Int64) -> None:
         addresses = self.addresses
         with cute.arch.elect_one():
             addresses[warp] = address
-        cute.arch.barrier_arrive(barrier_id=_FULL + (warp >> 2), number_of_threads=_PARTIES)
+        cute.arch.barrier_arrive(barrier_id=_FULL + (warp >> 2), number_of_threads=_THREADS)
 
     @cute.jit
     def reduce_warp(self, group: Int32, columns: Int32 | int) -> None:
@@ -67,8 +67,8 @@ class DQReduce:
             self._wait_for_work(group)
 
     def _wait_for_work(self, group: Int32) -> None:
-        cute.arch.barrier_arrive(barrier_id=_EMPTY + group, number_of_threads=_PARTIES)
-        cute.arch.barrier(barrier_id=_FULL + group, number_of_threads=_PARTIES)
+        cute.arch.barrier_arrive(barrier_id=_EMPTY + group, number_of_threads=_THREADS)
+        cute.arch.barrier(barrier_id=_FULL + group, number_of_threads=_THREADS)
         # TMA must see what ordinary stores wrote. The barrier has ordered those before us, so the
         # fence can be ours, and no consumer waits for its stores to drain.
         cute.arch.fence_view_async_shared()

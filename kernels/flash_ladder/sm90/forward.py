@@ -14,6 +14,13 @@ from flash_ladder.hardware.fragments import WARP_ROWS
 from flash_ladder.hardware.scalars import TileCoord
 from flash_ladder.hardware.tma import MapMaker, TensorMap
 
+
+def consumers(cfg: Config) -> int:
+    """How many warpgroups compute. Each takes 64 rows of the Q tile."""
+    assert cfg.tile_q % wgmma.ROWS == 0
+    return cfg.tile_q // wgmma.ROWS
+
+
 # The way out of registers: `stmatrix` into shared memory, then a TMA store.
 #
 # Each warp has its own patch of shared memory and stores its own 16 rows, so no warp waits for
@@ -50,12 +57,6 @@ class TmaEpilogue:
     def close(self) -> None:
         """Shared memory must outlive the stores that read it."""
         tma.wait_for_stores()
-
-
-def consumers(cfg: Config) -> int:
-    """How many warpgroups compute. Each takes 64 rows of the Q tile."""
-    assert cfg.tile_q % wgmma.ROWS == 0
-    return cfg.tile_q // wgmma.ROWS
 
 
 @dataclass(frozen=True)

@@ -51,38 +51,38 @@ def kernel(
     cfg: cutlass.Constexpr[Config], problem: Forward, maps: Maps, scheduler: LptScheduler[QueryTile]
 ) -> None:
     shared = Shared.open(maps, cfg)
-    work = PersistentScheduler.beside(shared.Q, problem.counter, scheduler)
+    persistent = PersistentScheduler.beside(shared.Q, problem.counter, scheduler)
     if roles.in_producer_group():
         roles.become_producer(forward.consumers(cfg), roles.is_busy(cfg))
         if cute.arch.warp_idx() == 0:
-            produce(cfg, shared, scheduler, work)
+            produce(cfg, shared, scheduler, persistent)
     else:
         warp = roles.become_consumer(forward.consumers(cfg), roles.is_busy(cfg))
-        consume(cfg, problem, shared, scheduler, work, warp)
+        consume(cfg, problem, shared, scheduler, persistent, warp)
 
 
 @cute.jit
 def produce(
-    cfg: Config, shared: Shared, scheduler: LptScheduler[QueryTile], work: PersistentScheduler
+    cfg: Config, shared: Shared, scheduler: LptScheduler[QueryTile], persistent: PersistentScheduler
 ) -> None:
     """K runs one tile ahead of V, as it does in the consumers."""
     t, n = Int32(0), Int32(0)
-    work_id = work.first()
+    work_id = persistent.first()
     while work_id < scheduler.count:
         tile = scheduler.tile(work_id)
         keys = tile.block_range(cfg.tile_k)
         last = keys.count - 1
         shared.K.load(n, tile.keys(keys.start(0)))  # K's slot comes free before Q's
-        work.post(t, work_id)
+        persistent.post(t, work_id)
         shared.Q.fill(t, tile.queries)
         for step in cutlass.range(1, keys.count, unroll=1):
             shared.K.load(n + step, tile.keys(keys.start(step)))
             shared.V.load(n + step - 1, tile.keys(keys.start(step - 1)))
         shared.V.load(n + last, tile.keys(keys.start(last)))
         t, n = t + 1, n + keys.count
-        work_id = work.next()
+        work_id = persistent.next()
 
-    work.post(t, work_id)  # a ticket past the end sends the consumers home
+    persistent.post(t, work_id)  # a ticket past the end sends the consumers home
     shared.Q.wake(t)
 
 
@@ -92,7 +92,7 @@ def consume(
     problem: Forward,
     shared: Shared,
     scheduler: LptScheduler[QueryTile],
-    work: PersistentScheduler,
+    persistent: PersistentScheduler,
     warp: Int32,
 ) -> None:
     K, V = shared.K, shared.V
@@ -100,7 +100,7 @@ def consume(
     pingpong = roles.PingPongBarrier.start(warp, forward.consumers(cfg))
 
     t, n = Int32(0), Int32(0)
-    work_id = work.read(t)
+    work_id = persistent.read(t)
     while work_id < scheduler.count:
         tile = scheduler.tile(work_id)
         keys = tile.block_range(cfg.tile_k)
@@ -141,6 +141,6 @@ def consume(
 
         LSE = epilogue.finish(problem, softmax, O, head)
         forward.store(problem, shared.O, tile, warp, O, LSE)
-        work_id = work.read(t)
+        work_id = persistent.read(t)
 
     shared.O.close()

@@ -52,7 +52,7 @@ class Shared:
     Q: Channel
     K: Channel
     V: Channel
-    work: PersistentScheduler
+    persistent: PersistentScheduler
 
     @staticmethod
     def open(
@@ -99,21 +99,21 @@ def produce(
     cfg: Config, problem: Forward, shared: Shared, scheduler: LptScheduler[QueryTile]
 ) -> None:
     """`t` counts Q tiles and `n` counts key tiles, here and in `consume`."""
-    work = shared.work
+    persistent = shared.persistent
     t, n = Int32(0), Int32(0)
-    work_id = work.first()
+    work_id = persistent.first()
     while work_id < scheduler.count:
         tile = scheduler.tile(work_id)
         keys = tile.block_range(cfg.tile_k)
-        work.post(t, work_id)
+        persistent.post(t, work_id)
         shared.Q.fill(t, tile.queries)
         for step in cutlass.range(keys.count, unroll=1):
             shared.K.load(n + step, tile.keys(keys.start(step)))
             shared.V.load(n + step, transpose_v.coord(problem, tile, keys.start(step)))
         t, n = t + 1, n + keys.count
-        work_id = work.next()
+        work_id = persistent.next()
 
-    work.post(t, work_id)  # a ticket past the end sends the consumers home
+    persistent.post(t, work_id)  # a ticket past the end sends the consumers home
     shared.Q.wake(t)
 
 
@@ -124,7 +124,7 @@ def consume(
     K, V, S = shared.K, shared.V, fragments.allocate(cfg.tile_k)
     pingpong = roles.PingPongBarrier.start(warp, forward.consumers(cfg))
     t, n = Int32(0), Int32(0)
-    work_id = shared.work.read(t)
+    work_id = shared.persistent.read(t)
     while work_id < scheduler.count:
         tile = scheduler.tile(work_id)
         keys, (row, _) = tile.block_range(cfg.tile_k), tile.row_block(warp)
@@ -148,7 +148,7 @@ def consume(
         shared.Q.release(t)
         store(problem, scheduler.tile(work_id), warp, softmax, O)
         t, n = t + 1, n + keys.count
-        work_id = shared.work.read(t)
+        work_id = shared.persistent.read(t)
 
 
 @cute.jit

@@ -37,29 +37,29 @@ class PersistentScheduler:
         return PersistentScheduler(counter, count, scheduler, channel, posted)
 
     def first(self) -> Int32:
-        return self._past_spares(cute.arch.block_idx()[0])
+        return self._skip_spares(cute.arch.block_idx()[0])
 
     def next(self) -> Int32:
         """Producer warp: take the next tile that no CTA has."""
-        return self._past_spares(self._draw())
+        return self._skip_spares(self._next_from_counter())
 
     @cute.jit
-    def _past_spares(self, work_id: Int32) -> Int32:
+    def _skip_spares(self, work_id: Int32) -> Int32:
         if cutlass.const_expr(self.scheduler.has_spares):
             while self.scheduler.is_spare(work_id):
-                work_id = self._draw()
+                work_id = self._next_from_counter()
         return work_id
 
     @cute.jit
-    def _draw(self) -> Int32:
-        drawn = Int32(0)
+    def _next_from_counter(self) -> Int32:
+        old_count = Int32(0)
         if cute.arch.lane_idx() == 0:
-            drawn = cute.arch.inline_ptx(
+            old_count = cute.arch.inline_ptx(
                 "atom.relaxed.gpu.global.inc.u32 {$w0}, [{$r0}], {$r1};",
                 write_only_types=[Int32],
                 read_only_args=[self.counter, self.count - 1],
             )
-        return cute.arch.grid_dim()[0] + cute.arch.shuffle_sync(drawn, 0)
+        return cute.arch.grid_dim()[0] + cute.arch.shuffle_sync(old_count, 0)
 
     @cute.jit
     def post(self, n: Int32, work_id: Int32) -> None:
