@@ -82,7 +82,7 @@ class Spec:
 
     @property
     def captured(self) -> dict[str, Table]:
-        """Those of the extras that come with the mods: the tensors they read, and a block mask's."""
+        """The extras that come with the mods: the tensors that they read, and a block mask's."""
         captured = {f"table {i}": table for i, table in enumerate(self.program.tables)}
         return captured | (BLOCK_MASK if self.program.blocks else {})
 
@@ -94,13 +94,14 @@ def ordered(names: Collection[str]) -> tuple[str, ...]:
 
 
 def held(**traits: bool) -> tuple[str, ...]:
+    """The names of those traits that are true, in the order of `TRAITS`."""
     return ordered([name for name, holds in traits.items() if holds])
 
 
 DESCALES = ("q_descale", "k_descale", "v_descale")
 
 Address = NewType("Address", int)
-"""Of a contiguous tensor in global memory, or 0 for none. Other numbers have 32 bits."""
+"""The address of a contiguous tensor on the GPU, or 0 for none. Other numbers have 32 bits."""
 NULL = Address(0)
 
 
@@ -137,7 +138,7 @@ class CacheScalars(NamedTuple):
     k_descale: Address
     v_descale: Address
     pages: int
-    """For each sequence."""
+    """How many pages the page table lists for each sequence."""
     page_shift: int
     capacity: int
     """The most keys that a sequence can have, or that all have together if they are packed."""
@@ -183,9 +184,10 @@ REPORTED_TABLES = (
     "score_mod",
     "mask_mod",
 )
-"""Where a kernel can find a bad entry. The error log has a slot of 64 bits for each, in this order.
+"""The tables in which a kernel can find a bad entry.
 
-A slot holds 0, or the entry in its low half and one more than its place in the high half.
+The error log has a slot of 64 bits for each, in this order. A slot holds 0, or the entry in its low
+half and one more than its place in the high half.
 """
 
 REJECTED = -0x7BAD_7BAD

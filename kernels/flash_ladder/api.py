@@ -1,4 +1,4 @@
-"""What users call."""
+"""The public functions: `attention`, and `explain`, which says what it would run."""
 
 import numbers
 from dataclasses import dataclass
@@ -82,7 +82,7 @@ def explain(
 
 
 def _refuse_tangents(*inputs: Any) -> None:
-    """A launch would drop them without a word."""
+    """Refuse forward-mode tangents, which a launch would silently drop."""
     if any(isinstance(t, Tensor) and forward_ad.unpack_dual(t).tangent is not None for t in inputs):
         raise UnsupportedError("the kernels have no forward-mode gradient: use backward mode")
 

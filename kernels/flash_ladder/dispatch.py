@@ -11,7 +11,7 @@ from flash_ladder.ladder import Needs, Stage
 
 
 def fastest_first(backward: bool, decodes: bool = False) -> list[Stage]:
-    """The serving stages lead for decoding. Else they get what only they can take."""
+    """The top stages in order of preference. The serving stages come first only for decoding."""
     tops = [s for s in ladder.STAGES.values() if s.top and s.is_backward == backward]
     stages = (s for s in reversed(tops) if not s.block_scaled)
     return sorted(stages, key=lambda s: (s.accepts.e4m3_cache, s.serves != decodes))
@@ -58,7 +58,7 @@ def choose(
 
 
 def _candidates(needs: Needs, backward: bool, capability: Capability | None) -> list[Stage]:
-    """Those that this card can run, so that no message lists the rest. Else the least demanding."""
+    """The top stages that this card runs, so no message lists the rest. If none, the oldest."""
     stages = fastest_first(backward, needs.decodes)
     able = [stage for stage in stages if capability is None or stage.runs_on(capability)]
     return able or [min(stages, key=lambda stage: stage.hardware.oldest)]

@@ -32,19 +32,21 @@ class Needs:
     """Whether a few queries meet a long cache, so that reading it is most of the work."""
 
     def for_direction(self, backward: bool) -> "Needs":
-        """Every forward is deterministic, and a backward does not mind how it was done."""
+        """The needs of one direction. Every forward is deterministic, and no backward splits KV."""
         dropped = {"num_splits", "quantize_q"} if backward else {"deterministic"}
         return replace(self, options=self.options - dropped)
 
 
 @dataclass(frozen=True)
 class Accepts:
+    """The calls that a stage takes."""
+
     head_dims: Collection[int]
     options: frozenset[str] = frozenset()
     own_v_dim: bool = False
     e4m3_cache: bool = False
     dtypes: tuple[str, ...] = DTYPES
-    """Q's."""
+    """The dtypes that Q may have."""
 
     def lacks(self, needs: Needs) -> str | None:
         """The first thing that is needed and not accepted, in words."""
@@ -119,7 +121,7 @@ _BLOCK_SCALED = replace(
 
 
 class DQ(enum.Enum):
-    """How a backward stage arrives at dQ. `common.problem.Accumulator` has the first two layouts."""
+    """How a backward arrives at dQ. `common.problem.Accumulator` has both sums' layouts."""
 
     SUMMED = "CTAs add their parts to an fp32 accumulator"
     SUMMED_IN_FOURS = "the same, with each lane's four registers side by side"
@@ -143,16 +145,16 @@ class Stage:
     goes_with: str
     """The stage for the other direction, unless the caller names one."""
     dq: DQ | None = None
-    """None for a forward."""
+    """How it arrives at dQ, or None for a forward."""
     top: bool = False
     """A production kernel, which `stage=None` may pick."""
     packs_heads: bool = False
-    """Whether its varlen kernel puts all the heads of a GQA group in one tile."""
+    """Whether its varlen kernel uses PackGQA: all the heads of a GQA group in one tile."""
     hands_over_to: str | None = None
     """The stage that takes the calls for which `cause_to_split` gives a reason."""
     cause_to_split: Callable[[Needs], str | None] = lambda needs: None
     narrower: Family | None = None
-    """In place of its family's cards, if it needs an instruction that some lack."""
+    """The cards that run it, if it needs an instruction that some of its family's lack."""
 
     @property
     def family(self) -> str:
@@ -184,7 +186,7 @@ class Stage:
 
     @property
     def block_scaled(self) -> bool:
-        """It gives up accuracy, so `stage=None` never picks it."""
+        """Whether it uses the block-scaled MMA. That loses accuracy, so it runs only by name."""
         return "quantize_q" in self.accepts.options
 
     @property
@@ -196,7 +198,7 @@ class Stage:
         return STAGES[self.goes_with]
 
     def runs_on(self, capability: Capability, stand_in: bool = False) -> bool:
-        """With `stand_in`, running as one counts too."""
+        """Whether that card has its instructions or, with `stand_in`, can run its stand-in."""
         has_instructions = self.hardware.oldest <= capability <= self.hardware.newest
         return has_instructions or (stand_in and self.stands_in_on(capability))
 
@@ -214,7 +216,7 @@ def _is_deterministic(needs: Needs) -> str | None:
 
 
 def _lacks_registers(needs: Needs) -> str | None:
-    """Hopper's fused backward has none to spare, for wide tiles or for a slope beside P."""
+    """Why Hopper's fused backward lacks the registers for this call, or None if it has them."""
     if needs.head_dim > 128 or needs.head_dim_v > (64 if needs.head_dim <= 64 else 128):
         return "this head dim"
     if needs.head_dim <= 64 and needs.options.intersection(MODS):

@@ -12,6 +12,8 @@ from flash_ladder.hardware.tma import MapMaker, TensorMap
 
 @dataclass(frozen=True)
 class Maps:
+    """A tensor map for each input. `statistics` holds every query's LSE and sum_OdO."""
+
     K: TensorMap
     V: TensorMap
     Q: TensorMap

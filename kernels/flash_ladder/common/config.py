@@ -12,9 +12,10 @@ _DTYPES = {"float16": cutlass.Float16, "bfloat16": cutlass.BFloat16, E4M3: cutla
 
 @dataclass(frozen=True)
 class Config:
-    """A CTA keeps one tile *resident* and *streams* others past it.
+    """A kernel's tile shapes and tuning.
 
-    The forward keeps queries and streams keys. The backward keeps keys and streams queries.
+    A CTA keeps one tile *resident* and *streams* others past it. The forward keeps queries and
+    streams keys. The backward keeps keys and streams queries.
     """
 
     spec: Spec
@@ -32,7 +33,7 @@ class Config:
     pad_to: int = 64
     """Tiles are as wide as the head dim, rounded up to this. The extra columns hold zeros."""
     rescale_threshold: float = 0.0
-    """How far, in powers of two, a row's scores may pass its maximum before softmax raises it."""
+    """By how many powers of two a score may pass its row's maximum before softmax rescales."""
     lift: float = 0.0
     """P is multiplied by two to this power, to use more of a narrow format's range."""
 
@@ -49,13 +50,14 @@ class Config:
 
     @property
     def width(self) -> int:
-        """Of tiles of Q and K."""
+        """The columns of a tile of Q or K: the head dim, padded."""
         return -(-self.spec.head_dim // self.pad_to) * self.pad_to
 
     @property
     def width_v(self) -> int:
-        """Of tiles of V and O."""
+        """The columns of a tile of V or O: V's head dim, padded."""
         return -(-self.spec.head_dim_v // self.pad_to) * self.pad_to
 
     def has(self, trait: str) -> bool:
+        """Whether the kernel is compiled for that trait, which is a name from `abi.TRAITS`."""
         return trait in self.spec.traits

@@ -1,4 +1,7 @@
-"""The last kernel of a backward that sums dQ in fp32: scale it, round it, and put it in rows."""
+"""The last kernel of a backward that sums dQ in fp32. FlashAttention calls it the postprocess.
+
+It scales the accumulator, rounds it to 16 bits, and writes it out in ordinary rows.
+"""
 
 from dataclasses import dataclass
 
@@ -38,7 +41,7 @@ def launch(cfg: Config, problem: Problem, stream: CUstream) -> None:
 def kernel(
     cfg: cutlass.Constexpr[Config], problem: Problem, scheduler: LinearScheduler[QueryTile]
 ) -> None:
-    """From last to first, since L2 still holds what was added last."""
+    """Convert one tile. Tiles go from last to first, since L2 still holds what was added last."""
     tile = scheduler.tile(scheduler.count - 1 - cute.arch.block_idx()[0])
     member, quad, block = cute.idx2crd(cute.arch.thread_idx()[0], (TEAM, 8, cfg.tile_q // 16))
     row, pieces = tile.row + WARP_ROWS * block, problem.accumulator.dim // 8
@@ -58,6 +61,7 @@ def kernel(
 
 @cute.jit
 def convert(source: cute.Tensor, dQ: cute.Tensor, row: Int32, piece: Int32, scale: Float32) -> None:
+    """Scale, round and store 8 columns of two rows: `row`, and the row 8 below it."""
     by_lane, in_order = cute.make_rmem_tensor_like(source), cute.make_rmem_tensor(8, Float32)
     cute.autovec_copy(source, by_lane)
     for r in cutlass.range_constexpr(2):

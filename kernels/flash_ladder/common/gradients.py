@@ -19,7 +19,10 @@ from flash_ladder.hardware import copy, fragments
 def scores_by_key(
     problem: Backward, tile: KeyTile, step: Int32, key: Int32, skip: Int32 | int = 0
 ) -> Scores:
-    """For a warp's S^T at that step, which starts at `key`, and `skip` queries into the tile."""
+    """`problem.scores`, with its mods told where a warp's S^T lies at that step.
+
+    The fragment's first key is `key`, and its first query is `skip` rows into the step's Q tile.
+    """
     if problem.scores.mods is None:
         return problem.scores
     q_blocks = tile.block_range(problem.scores.cfg.tile_q)
@@ -31,7 +34,7 @@ def scores_by_key(
 def scores_by_query(
     problem: Backward, tile: QueryTile, keys: BlockRange, step: Int32, row: Int32
 ) -> Scores:
-    """The same for an S that is not transposed, and starts at `row`."""
+    """`problem.scores`, with its mods told where a warp's S lies at that step: from `row` on."""
     if problem.scores.mods is None:
         return problem.scores
     place = {"sequence": tile.sequence, "head": tile.head, "query": row, "key": keys.start(step)}
@@ -39,9 +42,10 @@ def scores_by_query(
 
 
 def probabilities(scores: Scores, S: cute.Tensor, LSE: cute.Tensor) -> cute.Tensor:
-    """P, before the band's mask. LSE is in base 2, and has S's shape.
+    """Recompute P, before the causal or window mask. LSE is in base 2, and has S's shape.
 
-    S is left as `Scores.times_slope` wants it: with mods untouched, and else as the softcap's tanh.
+    S is left as `Scores.times_slope` needs it: untouched if there are mods, and otherwise holding
+    the softcap's tanh if there is a softcap.
     """
     if scores.mods is not None:
         S = fragments.rounded(S, Float32)  # a copy
@@ -56,7 +60,7 @@ def probabilities(scores: Scores, S: cute.Tensor, LSE: cute.Tensor) -> cute.Tens
 def softmax_backward(
     scores: Scores, P: cute.Tensor, dP: cute.Tensor, sum_OdO: cute.Tensor
 ) -> cute.Tensor:
-    """dS, rounded to 16 bits for the GEMMs that take it. This overwrites dP."""
+    """Compute dS, rounded to 16 bits for the GEMMs that take it. This overwrites dP."""
     for i in range(cute.size(dP)):
         dP[i] = P[i] * (dP[i] - sum_OdO[i])
     return fragments.rounded(dP, scores.cfg.dtype)
@@ -65,7 +69,7 @@ def softmax_backward(
 def statistics_by_row(
     problem: Backward, q: SeqlenInfo, head: Int32, row: Int32, like: cute.Tensor
 ) -> list[cute.Tensor]:
-    """LSE and sum_OdO for a warp's queries, from global memory, for an S that is not transposed."""
+    """Load LSE and sum_OdO from global memory, for a warp's S whose rows are queries."""
     both = problem.statistics.matrix(q, head)
     return [
         copy.load_per_row(both[which, None], row, like)
@@ -74,9 +78,10 @@ def statistics_by_row(
 
 
 def LSE(statistics: cute.Tensor, like: cute.Tensor) -> cute.Tensor:
-    """From a tile of the statistics in shared memory, for an S that is transposed."""
+    """Load LSE from a tile of the statistics in shared memory, broadcast to the shape of S^T."""
     return copy.load_per_column(statistics[None, Statistics.LSE], like)
 
 
 def sum_OdO(statistics: cute.Tensor, like: cute.Tensor) -> cute.Tensor:
+    """Load sum_OdO from a tile of the statistics in shared memory, broadcast like S^T."""
     return copy.load_per_column(statistics[None, Statistics.SUM_ODO], like)

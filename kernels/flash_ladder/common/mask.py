@@ -15,18 +15,22 @@ from flash_ladder.hardware import fragments
 
 @dataclass(frozen=True)
 class BlockRange:
-    """The tiles that stream past a resident one. They are taken from last to first."""
+    """The blocks that a work tile's loop runs over: `count` of them, from number `last` down.
+
+    A block is one streamed tile of `size` rows. FlashAttention's forward calls the range's ends
+    n_block_min and n_block_max.
+    """
 
     last: Int32
     count: Int32
     size: cutlass.Constexpr[int]
 
     def start(self, step: Int32 | int) -> Int32:
-        """Where the tile that is visited at `step` starts."""
+        """The first row of the block that the loop takes at `step`."""
         return (self.last - step) * self.size
 
     def is_partial(self, step: Int32 | int) -> bool:
-        """Whether a block mask's function must be asked about that tile. See `sparsity`."""
+        """Whether a block mask hides part of that block. Only `features.block_sparse` says yes."""
         return False
 
 
@@ -41,21 +45,23 @@ class Mask:
     high: Int32
     columns: Int32
     rows: Int32 | None = None
-    """If given, rows from here on see nothing. Else their results are simply never stored."""
+    """If given, rows from this one on see nothing. Else their results are just never stored."""
 
     def transposed(self, rows: Int32) -> "Mask":
         return Mask(-self.high, -self.low, columns=rows, rows=self.columns)
 
     def first(self, row: Int32) -> Int32:
+        """The first column that a row sees. It may be negative."""
         return row + self.low
 
     def last(self, row: Int32) -> Int32:
+        """The last column that a row sees."""
         return cutlass.min(row + self.high, self.columns - 1)
 
     def block_range(self, row: Int32, height: int, width: int) -> BlockRange:
-        """The tiles, `width` columns each, that the `height` rows from `row` on need.
+        """The blocks, `width` columns each, that the `height` rows from `row` on can see.
 
-        Rows that see nothing still visit one, wholly masked, so no loop has an empty case.
+        Rows that see nothing still get one block, wholly masked, so no loop has an empty case.
         """
         last = cutlass.max(self.last(row + height - 1), 0) // width
         first = cutlass.max(self.first(row), 0) // width
@@ -63,7 +69,7 @@ class Mask:
 
     @cute.jit
     def apply(self, S: cute.Tensor, row: Int32, column: Int32, hidden: float = -math.inf) -> None:
-        """Overwrite what is hidden in a warp's fragment, whose corner is `(row, column)`.
+        """Overwrite the masked elements of a warp's fragment, which starts at `(row, column)`.
 
         Most tiles lie inside the band. For them this is one branch that no lane takes.
         """
@@ -107,5 +113,6 @@ class Window:
     """1 if the diagonal ends at the last query and the last key, 0 if it starts at the first."""
 
     def over(self, seqlen_q: Int32, seqlen_k: Int32) -> Mask:
+        """The mask of one sequence that has these lengths."""
         diagonal = (seqlen_k - seqlen_q) * self.bottom_right
         return Mask(diagonal - self.left, diagonal + self.right, seqlen_k)

@@ -20,7 +20,7 @@ from flash_ladder.common.softmax import HUGE, LOG2_E
 from flash_ladder.hardware.fragments import WARP_ROWS
 
 TEAM = 8  # threads that share a row, reading 16 bytes each at a time
-THREADS = TEAM * WARP_ROWS  # that share a block of the accumulator
+THREADS = TEAM * WARP_ROWS  # threads that share 16 rows of the dQ accumulator
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Problem:
     dO: cute.Tensor
     LSE: cute.Tensor
     dLSE: cute.Tensor
-    """Its address is 0 if there is none."""
+    """The gradient of LSE. Its address is 0 if there is none."""
     statistics: Statistics
     dQ: Accumulator | None
 
@@ -51,7 +51,7 @@ def launch(cfg: Config, problem: Problem, stream: CUstream) -> None:
 def kernel(
     cfg: cutlass.Constexpr[Config], problem: Problem, scheduler: LinearScheduler[QueryTile]
 ) -> None:
-    """From last to first, so that L2 still holds what the next kernel needs first."""
+    """Take one tile. Tiles go from last to first, so L2 keeps what the next kernel needs first."""
     tile = scheduler.tile(scheduler.count - 1 - cute.arch.block_idx()[0])
     thread = cute.arch.thread_idx()[0]
     block_row = tile.row + (thread >> 7) * WARP_ROWS
@@ -63,7 +63,10 @@ def kernel(
 
 @cute.jit
 def write_statistics(problem: Problem, tile: QueryTile, row: Int32, member: Int32) -> None:
-    """Rows that only pad the sequence to a multiple of 16 are written as if they saw no key."""
+    """Write one row's LSE and sum_OdO. `member` is this thread's place among the row's `TEAM`.
+
+    Rows that only pad the sequence to a multiple of 16 are written as if they saw no key.
+    """
     O, dO = (
         cute.logical_divide(tile.q.matrix(t, tile.head)[row, None], 8)
         for t in (problem.O, problem.dO)
@@ -96,6 +99,7 @@ def _load(piece: cute.Tensor) -> cute.TensorSSA:
 
 @cute.jit
 def clear(dQ: Accumulator, tile: QueryTile, row: Int32, thread: Int32) -> None:
+    """Zero the 16 rows of the dQ accumulator that start at `row`."""
     block, pieces = dQ.at(tile.q, row, tile.head), WARP_ROWS * dQ.dim // 4
     target, zeros = cute.make_tensor(block, (4, pieces)), cute.make_rmem_tensor(4, Float32)
     zeros.fill(0.0)

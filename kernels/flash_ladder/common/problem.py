@@ -1,4 +1,4 @@
-"""One call of attention as a kernel sees it.
+"""One call of attention as a kernel sees it: a `Forward` or a `Backward`, and their parts.
 
 Tensors of rows (Q, K, V, O and their gradients) are `(seqlen, dim, heads, batch)`: a matrix for
 each head of each batch entry. LSE is `(seqlen, heads, batch)`. These are views of the caller's
@@ -23,7 +23,7 @@ from flash_ladder.hardware.scalars import TileCoord
 
 @dataclass(frozen=True)
 class Statistics:
-    """Two numbers for each query: LSE in base 2, and `sum_OdO - dLSE`.
+    """The backward's two numbers for each query: LSE in base 2, and `sum_OdO - dLSE`.
 
     A query that saw no key has an LSE of +inf here, so that its P is 0 rather than NaN.
     """
@@ -46,11 +46,11 @@ class Statistics:
 
 @dataclass(frozen=True)
 class Accumulator:
-    """dQ before its scale, in fp32. Every CTA adds the part that its keys give.
+    """The dQ accumulator: dQ before its scale, in fp32. Each CTA adds the part from its keys.
 
-    Only our kernels read it, so it is stored as the MMA deals it out. Each block of 16 rows is
-    `(dim / 8, 4, 32)`: for each 8 columns, the first register of all 32 lanes, then the second,
-    and so on. A warp's add is then 128 contiguous bytes, and its whole part one run.
+    Only our kernels read it, so it is stored in fragment order. Each block of 16 rows is
+    `(dim / 8, 4, 32)`: for each 8 columns, the first register of all 32 lanes, then the second, and
+    so on. A warp's add is then 128 contiguous bytes, and its whole part one run.
 
     With the trait `in_fours` it is `(dim / 8, 32, 4)`, so that a lane can store 16 bytes at once.
     """
@@ -63,7 +63,7 @@ class Accumulator:
         return cute.size(self.tensor, mode=[0]) // WARP_ROWS
 
     def at(self, q: SeqlenInfo, row: Int32, head: Int32, column: Int32 | int = 0) -> cute.Pointer:
-        """The 16 rows from `row`, from `column` on. These are multiples of 16 and of 8."""
+        """A pointer to 16 rows at `(row, column)`, which must be multiples of 16 and of 8."""
         block = self.tensor[None, (q.scratch_start + row) >> 4, head, q.batch]
         return (block.iterator + WARP_ROWS * column).align(16)
 
@@ -88,7 +88,7 @@ class Accumulator:
 
 @dataclass(frozen=True)
 class Shape:
-    """All that decides which tiles there are, and what each one sees."""
+    """A call's lengths, heads and mask: all that decides its work tiles, and what each sees."""
 
     queries: Seqlens
     keys: Seqlens
@@ -97,13 +97,15 @@ class Shape:
     window: Window
     sm_count: Int32
     log: Any
-    """The `features.bad_tables.ErrorLog`."""
+    """The `features.bad_tables.ErrorLog`, where a kernel reports a bad entry in a table."""
     block_mask: Any = field(default=None, repr=False)  # reprs name the kernel
     """A `features.block_sparse.BlockMask`, which then chooses the blocks in place of the window."""
 
 
 @dataclass(frozen=True)
 class Forward:
+    """The arguments of a forward kernel."""
+
     shape: Shape
     scores: Scores
     Q: cute.Tensor
@@ -113,20 +115,22 @@ class Forward:
     LSE: cute.Tensor
     sink: cute.Tensor | None
     counter: Int64
-    """The address of an int32 for a scheduler to count in. It holds 0, before and after.
+    """The address of the persistent tile scheduler's int32 counter, which is 0 before and after.
 
-    For a stand-in, this is the address of the memory that plays TMEM.
+    For an SM100 stand-in, this is the address of the global memory that takes TMEM's place.
     """
     page_table: cute.Tensor | None = None
-    """`(batch, pages)`. With one, K and V have a page where they would have a batch entry."""
+    """For paged KV: `(batch, pages)`. K and V then have a page in place of each batch entry."""
     descales: tuple[cute.Tensor, ...] | None = None
-    """Those of an e4m3 Q, K and V: `(batch, heads_kv)`."""
+    """The descale factors of an e4m3 Q, K and V, each `(batch, heads_kv)`."""
     room_for_V: cute.Tensor | None = None
-    """Scratch beside them: `(heads_kv, tiles, bytes)`."""
+    """Scratch for the transposed copy of an e4m3 V: `(heads_kv, tiles, bytes)`."""
 
 
 @dataclass(frozen=True)
 class Backward:
+    """The arguments of a backward kernel."""
+
     shape: Shape
     scores: Scores
     Q: cute.Tensor
@@ -139,3 +143,4 @@ class Backward:
     dK: cute.Tensor
     dV: cute.Tensor
     counter: Int64
+    """The same address as `Forward.counter`."""

@@ -1,6 +1,11 @@
-"""Cut a problem into tiles, and put them in order. A tile's place in that order is its *ticket*.
+"""Tile schedulers: cut a problem into work tiles, and decide the order in which CTAs take them.
 
-Tickets are one number, not a 3-D grid, because CUDA caps a grid's other two sides at 65,535.
+A *work tile* is what a CTA does in one go: a resident tile, and the block range that streams past
+it. It is a `QueryTile` in a forward and a `KeyTile` in a backward. A `Tiling` lists them all, and a
+scheduler maps each `work_id` to one: `LinearScheduler` in plain order, `LptScheduler` longest
+first.
+
+A `work_id` is one number, not a 3-D index, because CUDA caps a grid's other two sides at 65,535.
 """
 
 from dataclasses import dataclass
@@ -15,15 +20,13 @@ from flash_ladder.common.seqlens import SeqlenInfo
 from flash_ladder.hardware.fragments import WARP_ROWS
 from flash_ladder.hardware.scalars import TileCoord
 
-# One CTA's piece of work: a resident tile, and the tiles that stream past it.
-
 # A GPU has no integer divider. These turn a division into a multiplication, prepared on the host.
 Divisor: TypeAlias = cute.FastDivmodDivisor
 
 
 @dataclass(frozen=True)
 class QueryTile:
-    """Some queries of one head, against all the keys that they see."""
+    """A work tile: `size` queries of one head, against all the keys that they see."""
 
     size: cutlass.Constexpr[int]
     row: Int32
@@ -37,22 +40,24 @@ class QueryTile:
 
     @property
     def exists(self) -> Boolean:
-        """False for the spare places among ragged sequences."""
+        """False for a spare tile. A varlen launch has some, as the host cannot see the lengths."""
         return self.row < self.q.length
 
     @property
     def queries(self) -> TileCoord:
+        """The tile coordinate of this tile of Q."""
         return self.q.coord(self.row, self.head)
 
     def keys(self, key: Int32) -> TileCoord:
-        """The tile of K or V that starts at `key`."""
+        """The tile coordinate of the block of K or V that starts at `key`."""
         return self.k.coord(key, self.head_kv)
 
     def row_block(self, index: Int32 | int) -> tuple[Int32, Int32]:
-        """The first query and the head of its index-th 16 rows."""
+        """The first query and the head of the tile's index-th block of 16 rows."""
         return self.row + WARP_ROWS * index, self.head
 
     def block_range(self, tile_k: int) -> BlockRange:
+        """The blocks of `tile_k` keys that these queries see."""
         if self.block_mask is not None:
             return self.block_mask.keys_of(self, tile_k)
         return self.mask.block_range(self.row, self.size, tile_k)
@@ -60,10 +65,10 @@ class QueryTile:
 
 @dataclass(frozen=True)
 class QueryBlockRange:
-    """The Q tiles that stream past a key tile: each one for every head that shares those keys.
+    """A backward's block range: the Q tiles that see a key tile, for each head of its GQA group.
 
-    So one CTA sums dK and dV over the whole group, and they need no atomics. The rows go from
-    first to last: under a causal mask that keeps the CTAs from all adding to the same rows of dQ.
+    So one CTA sums dK and dV over the whole group, and they need no atomics. The rows go from first
+    to last: under a causal mask that keeps the CTAs from all adding to the same rows of dQ.
     """
 
     rows: BlockRange
@@ -75,7 +80,7 @@ class QueryBlockRange:
         return self.rows.count * self.group.divisor
 
     def at(self, step: Int32 | int) -> tuple[Int32, Int32]:
-        """The first query and the head of the tile that is visited at `step`."""
+        """The first query and the head of the Q tile that the loop takes at `step`."""
         block, member = divmod(Int32(step), self.group)
         row = self.rows.start(self.rows.count - 1 - block)
         return row, self.head_kv * self.group.divisor + member
@@ -86,7 +91,7 @@ class QueryBlockRange:
 
 @dataclass(frozen=True)
 class KeyTile:
-    """Some keys of one KV head, against all the queries that see them."""
+    """A work tile: `size` keys of one KV head, against all the queries that see them."""
 
     size: cutlass.Constexpr[int]
     key: Int32
@@ -104,6 +109,7 @@ class KeyTile:
 
     @property
     def keys(self) -> TileCoord:
+        """The tile coordinate of this tile of K or V."""
         return self.k.coord(self.key, self.head_kv)
 
     @property
@@ -111,6 +117,7 @@ class KeyTile:
         return self.mask.transposed(self.q.length)
 
     def block_range(self, tile_q: int) -> QueryBlockRange:
+        """The blocks of `tile_q` queries that see these keys."""
         if self.block_mask is not None:
             return self.block_mask.queries_of(self, tile_q)
         rows = self.transposed_mask.block_range(self.key, self.size, tile_q)
@@ -122,7 +129,11 @@ Tile = TypeVar("Tile", QueryTile, KeyTile)
 
 @dataclass(frozen=True)
 class Tiling(Generic[Tile]):
-    """All tiles, as *lines* of equal length. A line is one head, and shares its K and V."""
+    """All the work tiles of a problem, as a table of `lines` by `per_line` places.
+
+    A line is one head of one batch entry, so its tiles read the same K and V. With varlen, a line
+    is one head of all the sequences.
+    """
 
     size: cutlass.Constexpr[int]
     of_keys: cutlass.Constexpr[bool]
@@ -135,14 +146,16 @@ class Tiling(Generic[Tile]):
 
     @staticmethod
     def queries(shape: Shape, size: int, from_end: bool = False) -> "Tiling[QueryTile]":
-        """With `from_end`, the tile that is partly empty is the first, and starts before row 0.
+        """Cut the queries into tiles of `size` rows.
 
-        Under a causal mask that is the cheapest one to waste.
+        With `from_end`, the tile that is partly empty is the first, and starts before row 0. Under
+        a causal mask that is the cheapest one to waste.
         """
         return Tiling._make(shape, size, of_keys=False, from_end=from_end)
 
     @staticmethod
     def keys(shape: Shape, size: int) -> "Tiling[KeyTile]":
+        """Cut the keys into tiles of `size` rows."""
         return Tiling._make(shape, size, of_keys=True, from_end=False)
 
     @staticmethod
@@ -157,6 +170,7 @@ class Tiling(Generic[Tile]):
         return self.lines * self.per_line.divisor
 
     def tile(self, line: Int32, place: Int32) -> Tile:
+        """The work tile at that place of that line."""
         shape = self.shape
         group, head = divmod(line, self.heads)
         side = shape.keys if self.of_keys else shape.queries
@@ -174,7 +188,7 @@ class Tiling(Generic[Tile]):
 
 @dataclass(frozen=True)
 class LinearScheduler(Generic[Tile]):
-    """Head by head, and each head from its first tile to its last."""
+    """The plain tile scheduler: head by head, and each head from its first tile to its last."""
 
     tiling: Tiling[Tile]
 
@@ -188,12 +202,14 @@ class LinearScheduler(Generic[Tile]):
 
 @dataclass(frozen=True)
 class LptScheduler(Generic[Tile]):
-    """Under a causal mask, late queries and early keys make the longest tiles. They go first.
+    """The LPT tile scheduler: longest processing time first, in an order that suits L2.
 
-    Two aims pull apart here. L2 wants the running CTAs to share K and V, which means finishing
-    one head before starting the next. An even finish wants every long tile started before any
-    short one. But only the end of the order decides the finish. So heads go one by one, except
-    the last few waves' worth, which are sorted together:
+    Under a causal mask, late queries and early keys make the longest tiles, so they go first.
+
+    Two aims pull apart here. L2 wants the running CTAs to share K and V, which means finishing one
+    head before starting the next. An even finish wants every long tile started before any short
+    one. But only the end of the order decides the finish. So heads go one by one, except the last
+    few waves' worth, which are sorted together:
 
         head      0  0  0  0    1  1  1  1    2  3  2  3  2  3  2  3
         length    4  3  2  1    4  3  2  1    4  4  3  3  2  2  1  1
@@ -201,6 +217,7 @@ class LptScheduler(Generic[Tile]):
 
     tiling: Tiling[Tile]
     tail_lines: Divisor
+    """How many of the last lines are sorted together."""
 
     TAIL_WAVES = 3
 
@@ -221,7 +238,7 @@ class LptScheduler(Generic[Tile]):
 
     @property
     def has_spares(self) -> bool:
-        """Ragged sequences leave some tickets without a tile."""
+        """Whether some work ids may have no tile, which happens only with varlen."""
         return self.tiling.shape.queries.is_varlen
 
     def is_spare(self, work_id: Int32) -> Boolean:
@@ -231,6 +248,7 @@ class LptScheduler(Generic[Tile]):
 
     @cute.jit
     def _place(self, work_id: Int32) -> tuple[Int32, Int32]:
+        """The line of that work tile, and its rank in the line, where 0 is the longest."""
         per_line, front_lines = self.tiling.per_line, self.tiling.lines - self.tail_lines.divisor
         line, rank = divmod(work_id, per_line)
         if line >= front_lines:

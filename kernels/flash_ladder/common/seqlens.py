@@ -1,4 +1,4 @@
-"""Where each sequence's rows lie: in a batch entry of its own, or packed end to end."""
+"""Seqlen info: where each sequence's rows lie, in a batch entry of its own or packed (varlen)."""
 
 from dataclasses import dataclass, replace
 from typing import ClassVar, Protocol
@@ -11,7 +11,7 @@ from flash_ladder.hardware.scalars import TileCoord
 
 @dataclass(frozen=True)
 class SeqlenInfo:
-    """The rows of one sequence that are in use. Packed tensors have a batch of one."""
+    """Where one sequence starts, and how many rows it has. Packed tensors have a batch of one."""
 
     batch: Int32
     start: Int32
@@ -20,11 +20,12 @@ class SeqlenInfo:
     """Its first row in the backward's scratch, where each sequence starts on a multiple of 16."""
 
     def coord(self, row: Int32, head: Int32) -> TileCoord:
+        """The tile coordinate of the tile that starts at that row of this sequence."""
         return self.start + row, head, self.batch
 
     @property
     def in_scratch(self) -> "SeqlenInfo":
-        """Its rows there, padding included."""
+        """This sequence's rows in the backward's scratch tensors, padding included."""
         padded = cute.ceil_div(self.length, WARP_ROWS) * WARP_ROWS
         return replace(self, start=self.scratch_start, length=padded)
 
@@ -36,28 +37,28 @@ class SeqlenInfo:
         )
 
     def vector(self, tensor: cute.Tensor, head: Int32) -> cute.Tensor:
-        """The same in LSE: `(length,)`."""
+        """One head of this sequence in LSE: `(length,)`."""
         first = tensor[None, head, self.batch].iterator + self.start
         return cute.make_tensor(first, cute.make_layout(self.length))
 
 
 class Seqlens(Protocol):
-    """The sequences of one side, queries or keys. `features.varlen` has the other kind."""
+    """All the sequences of the queries, or of the keys: `FixedSeqlens`, or `features.varlen`'s."""
 
     is_varlen: ClassVar[bool]
 
     def info(self, sequence: Int32) -> SeqlenInfo: ...
 
     def tiles(self, size: int) -> tuple[Int32, Int32]:
-        """Tiles are numbered by `(group, place)`. How many groups, and how many places in each."""
+        """How many groups of `size`-row tiles there are, and how many places in each group."""
 
     def locate(self, group: Int32, place: Int32, size: int) -> tuple[Int32, Int32]:
-        """That tile's sequence, and its number within the sequence."""
+        """The sequence of the tile at `(group, place)`, and the tile's number within it."""
 
 
 @dataclass(frozen=True)
 class FixedSeqlens:
-    """Each sequence fills its batch entry."""
+    """Sequences of one length, each of which fills its batch entry. Each is a group of tiles."""
 
     batch: Int32
     extent: Int32

@@ -1,11 +1,15 @@
 """Online softmax: one tile of scores at a time, in base 2, on a thread's own rows.
 
-For each row it keeps the largest score so far and the sum of `2 ** (score - that maximum)`. When
-a tile raises the maximum, everything summed under the old one shrinks by the same factor.
+`Scores` turns `Q K^T` into the exponent of P: it applies the scale, the softcap and the mods.
 
-Any number would do in place of the maximum, since it cancels in `O / sum`; it is there to keep
-the exponentials in range. So with `Config.rescale_threshold` it is raised only when it has fallen far behind,
-and most steps need neither touch O nor ask the other lanes for their maxima.
+`Softmax` keeps, for each row, the largest score so far and the sum of
+`2 ** (score - that maximum)`. When a tile raises the maximum, the sum and O are *rescaled* to the
+new one.
+
+Any number would do in place of the maximum, since it cancels in `O / sum`; it is there to keep the
+exponentials in range. So it is raised only when a score passes it by more than
+`Config.rescale_threshold`. This is FlashAttention-4's conditional rescaling: most steps need
+neither touch O nor ask the other lanes for their maxima.
 """
 
 import math
@@ -22,8 +26,6 @@ from flash_ladder.common.mask import Mask
 from flash_ladder.hardware import fragments
 from flash_ladder.hardware.scalars import select
 
-# From `Q K^T` to the exponent of P: the scale, the softcap, the mods, and base 2.
-
 LOG2_E = math.log2(math.e)
 LN_2 = math.log(2)
 HUGE = 2.0**22  # from here on, fp32 numbers are at least 0.5 apart
@@ -32,12 +34,14 @@ NO_MAX = -3.4028234663852886e38
 
 
 def exp2(x: Float32) -> Float32:
-    """One instruction, good to two units in the last place."""
+    """`2 ** x` in one instruction, good to two units in the last place."""
     return cute.math.exp2(x, approx=True, ftz=True)
 
 
 @dataclass(frozen=True)
 class Scores:
+    """What is done to `Q K^T` before the softmax: the scale, the softcap and the mods."""
+
     cfg: cutlass.Constexpr[Config]
     scale: Float32
     softcap: Float32
@@ -45,7 +49,7 @@ class Scores:
     """The caller's `score_mod` and masks, as a `features.score_mod.Mods`."""
 
     def at(self, **place: Any) -> "Scores":
-        """Tell the mods, if there are any, where the next fragment lies. See `Mods`."""
+        """A copy whose mods, if there are any, know the indices of the next fragment of S."""
         return self if self.mods is None else replace(self, mods=replace(self.mods, **place))
 
     @property
@@ -78,7 +82,10 @@ class Scores:
         return self.scale
 
     def times_slope(self, P: cute.Tensor, S: cute.Tensor) -> cute.Tensor:
-        """P times the softcap's and `score_mod`'s derivatives, from `probabilities`' S."""
+        """P times the derivatives of the softcap and the `score_mod`.
+
+        S must be as `gradients.probabilities` left it.
+        """
         if self.mods is not None:
             scale = self._scale_and_cap(S)
             if self.mods.has("slope"):
@@ -100,14 +107,16 @@ def _each(combine: fragments.Combine, A: cute.Tensor, B: cute.Tensor) -> cute.Te
 
 @dataclass(frozen=True)
 class Softmax:
+    """The running state of the online softmax, for the rows that this thread holds."""
+
     cfg: cutlass.Constexpr[Config]
     scores: Scores
     row_max: cute.Tensor
-    """Scale included, in multiples of `unit`."""
+    """Each row's running maximum, with the scale applied, in multiples of `unit`."""
     row_sum: cute.Tensor
-    """Over this thread's columns alone. The quad's four parts meet once, in `finish`."""
+    """Each row's running sum, over this thread's columns. `finish` adds up the quad's four."""
     row_scale: cute.Tensor
-    """What the last `step` multiplied the old sum by, and `rescale` still owes to O."""
+    """The factor by which the last `step` rescaled each sum, and by which O must be rescaled."""
 
     @staticmethod
     def start(scores: Scores) -> "Softmax":
@@ -138,7 +147,7 @@ class Softmax:
     def step(
         self, S: cute.Tensor, mask: Mask, row: Int32, key: Int32, partial: Boolean | bool = False
     ) -> None:
-        """Turn raw scores into unnormalized probabilities, in place. `(row, key)` is S's corner."""
+        """Turn raw scores into unnormalized probabilities, in place. S starts at `(row, key)`."""
         to_log2 = self.scores.at(query=row, key=key, partial=partial).prepare(S)
         scale = Float32(1.0) if cutlass.const_expr(self.scores.has_score_mod) else to_log2
         mask.apply(S, row, key)
@@ -165,7 +174,7 @@ class Softmax:
             self.row_sum[r] = cute.math.fma(self.row_sum[r], self.row_scale[r], tile_sum)
 
     def is_behind(self, my_max: cute.Tensor, scale: Float32) -> Boolean | bool:
-        """Whether any row of this warp needs a new maximum, or has a huge one."""
+        """Whether any row of this warp passes the rescale threshold, or has a huge maximum."""
         if self.cfg.rescale_threshold == 0:
             return True
         needs = Boolean(False)
@@ -176,10 +185,14 @@ class Softmax:
 
     @cute.jit
     def next_max(self, r: int, old_max: Float32, tile_max: Float32) -> Float32:
+        """A row's maximum after this tile: the old one, unless the tile passes the threshold."""
         return self.lifted(tile_max) if self._exceeds(tile_max, old_max) else old_max
 
     def _exceeds(self, tile_max: Float32, old_max: Float32) -> Boolean:
-        """A difference is exact where `old_max + rescale_threshold` could round up, and let P overflow."""
+        """Whether the tile's maximum passes the old one by more than the rescale threshold.
+
+        A difference is exact where `old_max + rescale_threshold` could round up and let P overflow.
+        """
         return self.lifted(tile_max) - old_max > self.rescale_threshold
 
     def lifted(self, maximum: Float32) -> Float32:
@@ -227,7 +240,7 @@ class Softmax:
                 fragments.scale_rows(O, self.row_scale)
 
     def add_sink(self, O: cute.Tensor, logit: Float32) -> None:
-        """A sink is one more key, whose score is `logit` and whose value is zero."""
+        """Add an attention sink: one more key, whose score is `logit` and whose value is zero."""
         logit = _rounded_product(logit, Float32(LOG2_E / self.unit))
         for r in range(cute.size(self.row_max)):
             row_max = cute.arch.fmax(self.row_max[r], logit)
@@ -253,5 +266,5 @@ class Softmax:
 
 
 def _rounded_product(a: Float32, b: Float32) -> Float32:
-    """Naming the rounding keeps the compiler from fusing this with an addition."""
+    """`a * b`. Naming the rounding keeps the compiler from fusing this with an addition."""
     return cute.math.mul(a, b, rounding=RoundingMode.NEAREST_EVEN)

@@ -113,7 +113,7 @@ def flash_attn_varlen_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    """The same for packed `(tokens, heads, dim)` tensors. A side with no `cu_seqlens` is padded."""
+    """Varlen attention on `(tokens, heads, dim)` tensors. A side with no `cu_seqlens` is padded."""
     _refuse(qv=qv, attention_chunk=attention_chunk or None)
     options = _given(
         **_scores(softmax_scale, causal, window_size, softcap),

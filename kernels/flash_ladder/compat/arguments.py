@@ -16,7 +16,7 @@ def check_tensor(
     device: torch.device,
     beside: str = "q",
 ) -> None:
-    """`beside` names what is on `device` already."""
+    """Raise unless the tensor is as it must be. `beside` names what is on `device` already."""
     if not isinstance(tensor, Tensor) or tensor.dtype not in dtypes:
         wanted = " or ".join(map(str, dtypes))
         raise TypeError(f"{name} must be a tensor of {wanted}, not {described(tensor)}")

@@ -80,7 +80,7 @@ def backward(
 def _check_results(
     results: dict[str, Any], dtype: torch.dtype, inputs: dict[str, Any], tables: Tables
 ) -> None:
-    """No result may share a byte with an input or another result."""
+    """Check the caller's result tensors. None may share a byte with an input or another result."""
     others: list[Any] = [*inputs.items(), *zip(TABLES, tables, strict=False)]
     others += [("a tensor of the mods", tensor) for tensor in tables.captured]
     for name, (tensor, shape) in results.items():
@@ -91,5 +91,5 @@ def _check_results(
 
 
 def _will_write(*given: Tensor | None) -> None:
-    """So that autograd notices if it has saved one of them."""
+    """Mark these tensors as changed, so that autograd notices if it has saved one of them."""
     torch.autograd.graph.increment_version([each for each in given if each is not None])

@@ -1,7 +1,7 @@
 """The cache behind `compat.flash_attn_with_kvcache`: check it, append to it, and read it.
 
 Nothing here waits for the GPU. Shapes are checked on the host. The values that say where a token
-goes are checked by the kernel that writes it, `common.append_kv`.
+goes are checked by the kernel that writes it, `features.append_kv`.
 """
 
 from dataclasses import dataclass
@@ -145,7 +145,7 @@ class Cache:
 
 
 def append_spec(arch: str, itemsize: int) -> Spec:
-    """The kernel moves bits, so one serves every dtype of a size, and every head dim."""
+    """The spec of `append_kv`. It moves bits, so one serves all dtypes of a size, at any dim."""
     return Spec(APPEND_KV, arch, E4M3 if itemsize == 1 else "bfloat16", 0, 0)
 
 
@@ -207,7 +207,7 @@ _operator.register_fake(ops.fake_forward)
 
 
 def _autocast(tensor: Any, cache: Tensor) -> Any:
-    """Under autocast, rotary embeddings leave Q and K in fp32."""
+    """Cast a tensor under autocast, where rotary embeddings leave Q and K in fp32."""
     if not (torch.is_autocast_enabled() and getattr(tensor, "dtype", None) == torch.float32):
         return tensor
     return tensor.to(cache.dtype if cache.itemsize == 2 else torch.get_autocast_dtype("cuda"))

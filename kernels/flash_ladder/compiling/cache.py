@@ -137,7 +137,10 @@ def put(
 
 
 def _put_aside(spec: Spec, entry: Entry, root: Path, suffixes: tuple[str, ...]) -> Entry:
-    """The name is taken by another user's entry: damaged, unreadable or from another toolchain."""
+    """Store an entry elsewhere, since another user's unusable entry has taken its name.
+
+    That one is damaged, unreadable or from another toolchain.
+    """
     if root == _users_own(root.parent):
         raise PermissionError(f"{root / entry.folder.name} cannot be used or replaced")
     return put(spec, entry, _users_own(root), suffixes)

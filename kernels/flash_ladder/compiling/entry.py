@@ -26,7 +26,7 @@ from flash_ladder.features.varlen import VarlenSeqlens
 
 Launch = Callable[..., None]
 Entry = tuple[Launch, list[Any]]
-"""A function to compile, and arguments that stand for all those it will be called with."""
+"""A function to compile, and fake arguments that give the types of the real ones."""
 
 Extras = dict[str, cute.Tensor]
 
@@ -54,7 +54,7 @@ def forward(launch: Launch, cfg: Config) -> Entry:
 
 
 def forward_problem(cfg: Config, *arguments: Any) -> Forward:
-    """From the arguments of `forward`'s `run`, less the stream."""
+    """Build a `Forward` from the arguments of `forward`'s `run`, less the stream."""
     *rows, lse, rest = arguments
     Q, K, V, O = map(matrices, rows)
     if cfg.has("v_by_key"):

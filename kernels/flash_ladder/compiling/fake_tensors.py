@@ -18,14 +18,14 @@ _TYPES = {float: Float32, int: Int32, Address: Int64}
 
 
 def tensor(dtype: type[cutlass.Numeric], sizes: list[Any], aligned: int = 16) -> cute.Tensor:
-    """The last mode is contiguous, and each run of it starts on `aligned` bytes."""
+    """A fake tensor whose last mode is contiguous, and starts on a multiple of `aligned` bytes."""
     shape = tuple(cute.sym_int() if size is None else size for size in sizes)
     strides = (cute.sym_int64(divisibility=aligned * 8 // dtype.width) for _ in sizes[1:])
     return make_fake_tensor(dtype, shape, (*strides, 1), assumed_align=aligned)
 
 
 def strided(dtype: type[cutlass.Numeric], rank: int) -> cute.Tensor:
-    """Any shape and any strides."""
+    """A fake tensor of any shape and any strides."""
     shape, strides = (tuple(kind() for _ in range(rank)) for kind in (cute.sym_int, cute.sym_int64))
     return make_fake_tensor(dtype, shape, strides, assumed_align=dtype.width // 8)
 
@@ -47,7 +47,7 @@ def accumulator(dim: int) -> cute.Tensor:
 
 
 def table(described: Table) -> cute.Tensor:
-    """Booleans come as bytes."""
+    """A fake tensor for one of `Spec.extras`. Booleans come as bytes."""
     name = described.dtype.replace("bool", "uint8").capitalize().replace("Bf", "BF")
     dtype = getattr(cutlass, name)
     return tensor(dtype, [None] * described.rank, aligned=dtype.width // 8)

@@ -24,13 +24,16 @@ AT_ONCE = 8  # elements that a lane loads before it stores any
 
 @dataclass(frozen=True)
 class Problem:
-    """Tensors are `(rows, dim, heads, entries)`. A table's address is 0 if there is none."""
+    """The kernel's arguments.
+
+    Tensors are `(rows, dim, heads, entries)`. A table's address is 0 if there is none.
+    """
 
     caches: tuple[cute.Tensor, cute.Tensor]
     new: tuple[cute.Tensor, cute.Tensor]
     batch: Int32
     tokens: Int32
-    """How many `new` holds, in all."""
+    """How many tokens `new` holds, over all sequences."""
     cu_seqlens_k_new: Int64
     cache_seqlens: Int64
     cache_batch_idx: Int64
@@ -38,7 +41,7 @@ class Problem:
     """How many sequences the cache, or its page table, has room for."""
     page_table: Int64
     pages: Int32
-    """In each row of the page table, or 1."""
+    """How many pages each row of the page table lists, or 1 with no table."""
     results: cute.Tensor
     """`(2, batch)`: each sequence's new length, and a row of the cache that is safe to read."""
     log: ErrorLog
@@ -46,6 +49,8 @@ class Problem:
 
 @dataclass(frozen=True)
 class Sequence:
+    """What the tables say of one sequence. It `is_sound` if none of its entries is bad."""
+
     row: Int32
     """Its row of the cache, or of the page table."""
     old_length: Int32
@@ -107,7 +112,7 @@ def look_up(problem: Problem, index: Int32) -> Sequence:
 
 @cute.jit
 def append(problem: Problem, token: Int32) -> None:
-    """Tokens past the last offset only pad the buffer, and go nowhere."""
+    """Write one new token's K and V. Tokens past the last offset are padding, and are skipped."""
     per_entry, (page_size, _, heads, entries) = problem.new[0].shape[0], problem.caches[0].shape
     index = token // per_entry
     if problem.cu_seqlens_k_new != 0:
@@ -130,7 +135,7 @@ def append(problem: Problem, token: Int32) -> None:
 
 @cute.jit
 def copy_row(source: cute.Tensor, target: cute.Tensor) -> None:
-    """One warp, element by element, so that any strides will do."""
+    """One warp: copy a row element by element, so that any strides will do."""
     held = cute.make_rmem_tensor(AT_ONCE, source.element_type)
     for first in cutlass.range(cute.arch.lane_idx(), cute.size(source), 32 * AT_ONCE):
         for i in cutlass.range_constexpr(AT_ONCE):

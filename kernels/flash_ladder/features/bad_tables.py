@@ -1,7 +1,12 @@
-"""The end of a forward's tile: give NaN to the rows that a bad table concerns, and report it.
+"""Report bad entries in the caller's tables: lengths, pages, block masks, and what mods read.
 
-Each test here is one branch that a right call never takes. The other tables are checked where they
-are read: offsets in `check_seqlens`, and pages as they are gathered.
+A kernel cannot raise, and a trap would ruin the CUDA context. So it writes NaN to the rows
+concerned, and a note to the `ErrorLog`. The log is pinned host memory, which a later call reads
+without waiting for the GPU (`runtime.bad_tables`).
+
+`check_tile` runs at the end of a forward's work tile. Each of its tests is one branch that a right
+call never takes. The other tables are checked where they are read: offsets in `check_seqlens`, and
+pages in `paged_kv`.
 """
 
 from dataclasses import dataclass
@@ -18,19 +23,18 @@ from flash_ladder.common.softmax import Softmax
 from flash_ladder.hardware import fragments
 from flash_ladder.hardware.scalars import global_array
 
-# How a kernel tells the host of a bad entry in one of the caller's tables.
-#
-# A kernel cannot raise, and a trap would ruin the CUDA context. So it writes NaN to the rows
-# concerned, and a note to this log. The log is pinned host memory, which a later call reads without
-# waiting for the GPU (`runtime.bad_tables`).
-
 
 @dataclass(frozen=True)
 class ErrorLog:
+    """The address of the log, which has a slot for each of `abi.REPORTED_TABLES`."""
+
     address: Int64
 
     def report(self, table: str, place: Int32, entry: Int32) -> None:
-        """Any thread may call this. The note is one store, so one of several survives whole."""
+        """Note that `table[place]` holds the bad value `entry`. Any thread may call this.
+
+        The note is a single store, so if several threads report, one note survives whole.
+        """
         note = (Int64(place) + 1 << 32) | (Int64(entry) & 0xFFFF_FFFF)
         global_array(Int64, self.address)[REPORTED_TABLES.index(table)] = note
 
@@ -41,7 +45,10 @@ class ErrorLog:
 
 
 def check_tile(problem: Forward, tile: QueryTile, row: Int32, softmax: Softmax) -> None:
-    """One warp, whose rows start at `row`, before `Softmax.finish`."""
+    """Give NaN to a warp's rows if a bad table entry concerns them, and report that entry.
+
+    The rows start at `row`. Call this before `Softmax.finish`.
+    """
     shape, mods = problem.shape, softmax.scores.mods
     if mods is not None and mods.tables:
         _report_bad_reads(shape, mods, tile, row, softmax)
@@ -53,7 +60,7 @@ def check_tile(problem: Forward, tile: QueryTile, row: Int32, softmax: Softmax) 
 
 @cute.jit
 def check_key_length(shape: Shape, sequence: Int32, k: SeqlenInfo, softmax: Softmax) -> None:
-    """A `seqused_k` that is out of range has been read as 0. Checking it here saves a launch."""
+    """Catch a `seqused_k` that is out of range, and so was read as 0. This saves a launch."""
     if k.length == 0:
         used = cast(Any, shape.keys).used_as_given(sequence)
         if used != 0:
@@ -66,6 +73,7 @@ def check_key_length(shape: Shape, sequence: Int32, k: SeqlenInfo, softmax: Soft
 def _check_block_mask(
     shape: Shape, made_for: tuple[Int32, Int32], tile: QueryTile, softmax: Softmax
 ) -> None:
+    """Catch a varlen sequence that is longer than the block mask was made for."""
     most_q, most_k = made_for
     if (tile.q.length > most_q) | (tile.k.length > most_k):
         softmax.row_sum.fill(Float32.nan)
@@ -77,7 +85,7 @@ def _check_block_mask(
 def _report_bad_reads(
     shape: Shape, mods: Any, tile: QueryTile, row: Int32, softmax: Softmax
 ) -> None:
-    """A mod that reads outside its tensor gives NaN. So only a row with NaN is searched for why."""
+    """Report a mod's read outside its tensor. That gives NaN, so only NaN rows are searched."""
     for r in cutlass.range_constexpr(cute.size(softmax.row_sum)):
         query = row + fragments.row(r)
         if cute.math.isnan(softmax.row_sum[r]) & (query >= 0) & (query < tile.q.length):

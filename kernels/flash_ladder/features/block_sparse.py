@@ -1,7 +1,8 @@
-"""A block mask: for each resident tile, lists of the tiles that it sees in part and in full.
+"""Block-sparse attention: a block mask lists the blocks that each work tile sees.
 
-The lists are FlexAttention's. A tile in neither is never loaded, and one in the second is not
-masked. The band's mask still applies to all of them, but skips none.
+The lists are FlexAttention's, one of partial blocks and one of full blocks. A block in neither is
+never loaded, and a full one skips the block mask's function. The causal or window mask still
+applies to all of them, but skips none.
 """
 
 from dataclasses import dataclass
@@ -15,12 +16,13 @@ from flash_ladder.common.seqlens import SeqlenInfo
 
 @dataclass(frozen=True)
 class SparseBlockRange:
-    """In place of `BlockRange`: the tiles of one row's partial blocks, then of its full ones."""
+    """A block range under a block mask: the tiles of the partial blocks, then of the full ones."""
 
     lists: "Lists"
     row: tuple[Int32, Int32, Int32]
+    """Which row of the lists this is: `(sequence, head, row of blocks)`."""
     end: Int32
-    """Where the first tile past the sequence's end starts. The band's mask hides all of it."""
+    """Where the first tile past the sequence's end starts. `Mask` hides all of that tile."""
     size: cutlass.Constexpr[int]
 
     @property
@@ -29,7 +31,7 @@ class SparseBlockRange:
 
     @cute.jit
     def start(self, step: Int32 | int) -> Int32:
-        """With nothing left to visit, this is a tile that is wholly masked."""
+        """The first row of the tile at `step`. Past the lists' end, it is a wholly masked tile."""
         entry, part = Int32(step) // self._tiles_in_block, Int32(step) % self._tiles_in_block
         lists, start = self.lists, self.end
         if entry < self._blocks:
@@ -59,16 +61,19 @@ class SparseBlockRange:
 
 
 def _counted(count: Int32, entries: cute.Tensor) -> Int32:
-    """Clamped, so that a wrong count cannot lead outside the list."""
+    """A list's count, clamped so that a wrong one cannot lead outside the list."""
     return cutlass.max(cutlass.min(count, entries.shape[3]), 0)
 
 
 @dataclass(frozen=True)
 class Lists:
-    """Counts are `(batch, heads, rows of blocks)`, and lists have one more mode."""
+    """The partial and full blocks that each row of blocks sees.
+
+    Counts are `(batch, heads, rows of blocks)`, and lists have one more mode.
+    """
 
     block: cutlass.Constexpr[tuple[int, int]]
-    """Its size along the resident side, and along the streamed."""
+    """A block's size along the resident side, and along the streamed side."""
     partial_counts: cute.Tensor
     partial: cute.Tensor
     full_counts: cute.Tensor
@@ -84,7 +89,10 @@ class Lists:
 
 @dataclass(frozen=True)
 class SparseQueryBlockRange:
-    """The same under a block mask. Each head has its own list, padded here to the longest."""
+    """A backward's block range under a block mask.
+
+    Each head of the GQA group has its own list. The shorter ones are padded to the longest.
+    """
 
     tile: KeyTile
     lists: Lists
@@ -121,9 +129,12 @@ class SparseQueryBlockRange:
 
 @dataclass(frozen=True)
 class BlockMask:
+    """A block mask's lists, in both directions."""
+
     of_keys: Lists
-    """For each block of queries."""
+    """The blocks of keys that each block of queries sees."""
     of_queries: Lists
+    """The blocks of queries that see each block of keys."""
     lengths: tuple[Int32, Int32]
     """The numbers of queries and keys that it was made for."""
 
@@ -135,7 +146,7 @@ class BlockMask:
 
     @staticmethod
     def of(tensors: dict[str, cute.Tensor], block: tuple[int, int]) -> "BlockMask":
-        """From tensors that have FlexAttention's names."""
+        """Build one from tensors that have FlexAttention's names."""
 
         def lists(side: str, block: tuple[int, int]) -> Lists:
             partial = tensors[f"{side}_num_blocks"], tensors[f"{side}_indices"]

@@ -21,28 +21,28 @@ from flash_ladder.features.varlen import VarlenSeqlens
 from flash_ladder.hardware.scalars import global_array, is_below, select
 
 THREADS = 256
-ROW_THREADS = 8  # that share a row, writing 16 bytes each at a time
+ROW_THREADS = 8  # threads that share a row, writing 16 bytes each at a time
 CTAS_PER_SM = 8
-
-# Decide which entries of a `cu_seqlens` can be trusted, when some may be wrong.
-#
-# An entry outside the tensor is wrong, and says nothing about the others. But of two entries that
-# are in the wrong order, either may be the wrong one, so neither is trusted. With 500 rows:
-#
-#     cu_seqlens    0   100   9999   300   250   400   500
-#     trusted       y    y     no     no    no    y     y
-#
-# A sequence is sound if both of its ends are trusted. No other sequence then claims any of its rows.
 
 
 @dataclass(frozen=True)
 class Offsets:
-    """All lanes of a warp call the methods that scan the table, and all get the same answer."""
+    """A `cu_seqlens` that may have wrong entries, and which of its entries can be trusted.
+
+    An entry outside the tensor is wrong, and says nothing about the others. But of two entries in
+    the wrong order, either may be the wrong one, so neither is trusted. With 500 rows:
+
+        cu_seqlens    0   100   9999   300   250   400   500
+        trusted       y    y     no     no    no    y     y
+
+    A sequence is *sound* if both of its ends are trusted. No other sequence then claims any of its
+    rows. All lanes of a warp call the methods that scan the table, and all get the same answer.
+    """
 
     address: Int64
     batch: Int32
     rows: Int32
-    """How many the packed tensor has."""
+    """How many rows the packed tensor has."""
 
     def __getitem__(self, index: Int32) -> Int32:
         return global_array(Int32, self.address)[index]
@@ -52,7 +52,7 @@ class Offsets:
 
     @cute.jit
     def settle(self, index: Int32) -> tuple[Int32, Boolean]:
-        """A value for that entry, and whether it is the entry's own, trusted one.
+        """A safe value for that entry, and whether it is the entry's own, trusted one.
 
         These values never fall from one entry to the next, whatever the table holds.
         """
@@ -88,7 +88,7 @@ class Offsets:
 
 @dataclass(frozen=True)
 class Side:
-    """The queries' sequences, or the keys'."""
+    """The lengths of the queries, or of the keys: the caller's tables, and our checked copy."""
 
     name: cutlass.Constexpr[str]
     given: VarlenSeqlens
@@ -96,7 +96,7 @@ class Side:
 
     @cute.jit
     def looks_right(self, sequence: Int32) -> Boolean:
-        """If this holds for every sequence, then the side has no bad entry."""
+        """A quick check of one sequence. If all of them pass, this side has no bad entry."""
         given, is_right, room = self.given, Boolean(True), self.given.extent
         if given.offsets != 0:
             room = self._offsets[sequence + 1] - self._offsets[sequence]
@@ -105,6 +105,7 @@ class Side:
 
     @cute.jit
     def copy(self, sequence: Int32) -> None:
+        """Write a sequence's offsets and length to the checked copy, as they were given."""
         info = self.given.info(sequence)
         if self.given.offsets != 0:
             self._write_offsets(sequence, info.start, self._offsets[sequence + 1])
@@ -130,7 +131,7 @@ class Side:
         global_array(Int32, self.checked.used)[sequence] = length
 
     def _write_offsets(self, sequence: Int32, start: Int32, end: Int32) -> None:
-        """Two neighbours write the entry between them, and both write the same."""
+        """Write both ends of a sequence. Its neighbours write the same values to those entries."""
         offsets = global_array(Int32, self.checked.offsets)
         offsets[sequence], offsets[sequence + 1] = start, end
 
@@ -151,7 +152,7 @@ class Problem:
     q: Side
     k: Side
     result: cute.Tensor
-    """As 16-bit integers, since zeros and NaN have the same bits in every float format."""
+    """O or a gradient, as 16-bit integers: 0 and -1 are zero and NaN in every float format."""
     result_is_of_keys: Boolean
     LSE: cute.Tensor
     """Its address is 0 if there is none."""
@@ -159,7 +160,7 @@ class Problem:
     sm_count: Int32
 
     def rows_of_result(self, q: VarlenSeqlens, k: VarlenSeqlens) -> VarlenSeqlens:
-        """Whichever of the two describes the result's rows."""
+        """The queries' or the keys' sequences, whichever describe the result's rows."""
         pairs = {name: (getattr(k, name), getattr(q, name)) for name in vars(q)}
         return replace(q, **{n: select(self.result_is_of_keys, *pair) for n, pair in pairs.items()})
 
@@ -200,7 +201,7 @@ def kernel(cfg: cutlass.Constexpr[Config], problem: Problem) -> None:
 
 
 def in_every_thread(holds: Boolean) -> Boolean:
-    """A barrier for the CTA that also takes a vote."""
+    """Whether `holds` is true in every thread. This is also a barrier for the CTA."""
     votes = cute.arch.inline_ptx(
         "{ .reg .pred p; setp.ne.s32 p, {$r0}, 0; bar.red.popc.u32 {$w0}, 0, p; }",
         write_only_types=[Int32],

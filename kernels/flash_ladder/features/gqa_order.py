@@ -1,4 +1,4 @@
-"""Walk a group's queries head by head, so that the CTAs share Q, dO and dQ in L2.
+"""The backward's order under GQA: head by head, so that the CTAs share Q, dO and dQ in L2.
 
 At dim 128 a step reads 32 KB and adds to 32 KB more. No memory delivers that at Hopper's rate, so
 it must come from L2, where the CTA with the neighbouring keys has just left it. Under a causal mask
@@ -22,6 +22,8 @@ from flash_ladder.common.scheduler import Divisor, KeyTile, LptScheduler, QueryB
 
 @dataclass(frozen=True)
 class HeadMajorBlockRange(QueryBlockRange):
+    """A block range that finishes one head's Q tiles before it starts the next head's."""
+
     per_head: Divisor
 
     def at(self, step: Int32 | int) -> tuple[Int32, Int32]:
@@ -46,7 +48,10 @@ class HeadMajorTiling(Tiling[KeyTile]):
 
 
 def key_tiles(shape: Shape, size: int) -> LptScheduler[KeyTile]:
-    """A line streams the queries of a whole group, so L2 has room for fewer lines in the tail."""
+    """The LPT scheduler of a backward whose work tiles take their queries head by head.
+
+    Each KV head streams the queries of a whole group, so L2 has room for fewer in the sorted tail.
+    """
     tiling = HeadMajorTiling(**vars(Tiling.keys(shape, size)))
     waves = cute.ceil_div(LptScheduler.TAIL_WAVES, tiling.group.divisor)
     lines = cutlass.max(cute.ceil_div(waves * shape.sm_count, tiling.per_line.divisor), 2)

@@ -1,8 +1,8 @@
-"""Tiles of Q whose bands of 16 rows come from different heads. `gather` loads them.
+"""PackGQA: one tile of Q holds all the heads of a GQA group, in blocks of 16 rows.
 
-A warp never looks beyond its own band of Q, so the warps of a tile can belong to different heads.
-Giving a tile all the heads of a group reads their K and V once, and leaves fewer warps idle when
-a sequence is short. With three heads in the group:
+A warp never looks beyond its own 16 rows of Q, so the warps of a tile can belong to different
+heads. Giving a tile all the heads of a group reads their K and V once, and leaves fewer warps idle
+when a sequence is short. `paged_kv.Gather` loads such a tile. With three heads in the group:
 
     warp       0   1   2   3   4   5   6   7     0   1  ...
     head       0   1   2   0   1   2   0   1     2   0
@@ -28,7 +28,10 @@ from flash_ladder.hardware.tma import MapMaker, TensorMap
 
 @dataclass(frozen=True)
 class PackGqaTile(QueryTile):
-    """`row` counts the rows of `packed_heads` heads, band by band, and `head` is the first of those."""
+    """A work tile whose blocks of 16 rows rotate through `packed_heads` heads.
+
+    `row` counts the packed rows of all those heads, and `head` is the first of them.
+    """
 
     packed_heads: Divisor
 
@@ -38,6 +41,7 @@ class PackGqaTile(QueryTile):
 
     @property
     def queries(self) -> Any:
+        """The tile itself, in place of a coordinate: `paged_kv.Gather` asks it for each block."""
         return self
 
     def locate(self, row_block: Int32) -> tuple[TileCoord, None]:
@@ -61,7 +65,7 @@ class PackGqaTile(QueryTile):
 
 @dataclass(frozen=True)
 class PackGqaSeqlens(RaggedSeqlens):
-    """The queries' sequences, cut into tiles as if each had `packed_heads` times as many bands."""
+    """The queries' sequences, tiled as if each had `packed_heads` times as many 16-row blocks."""
 
     packed_heads: Int32
 
@@ -73,7 +77,7 @@ class PackGqaSeqlens(RaggedSeqlens):
         return self._places_before(super()._first_place(sequence, 1, 0), sequence, size)
 
     def _places_before(self, token: Int32, sequence: Int32, size: int) -> Int32:
-        """Each sequence may end in a band that is partly empty, and in such a tile."""
+        """A bound on the tiles before a sequence. Each may end in a part-empty block and tile."""
         row_blocks = (quotient(token, WARP_ROWS) + sequence) * self.packed_heads
         return quotient(row_blocks, size // WARP_ROWS) + sequence
 
@@ -84,7 +88,7 @@ class PackGqaTiling(Tiling[QueryTile]):
 
     @staticmethod
     def of(shape: Shape, size: int) -> "PackGqaTiling":
-        """A block mask may differ from head to head, so under one each keeps its own tiles."""
+        """Pack each GQA group, except under a block mask, which may differ from head to head."""
         group = shape.heads // shape.heads_kv
         packed_heads = group if shape.block_mask is None else Int32(1)
         queries = PackGqaSeqlens(**vars(shape.queries), packed_heads=packed_heads)
@@ -100,7 +104,10 @@ class PackGqaTiling(Tiling[QueryTile]):
 
 
 def tiling(cfg: Config, problem: Forward) -> Tiling[QueryTile]:
-    """Its tiles give their corners in the form that `Maps` takes."""
+    """The work tiles of a top Hopper forward: with PackGQA if it is varlen, and else plain.
+
+    Their coordinates suit the tensor maps of `query_maps` and `paged_kv.key_maps`.
+    """
     if not cfg.has("varlen"):
         return Tiling.queries(problem.shape, cfg.tile_q, from_end=problem.shape.block_mask is None)
     shape = varlen.for_ragged_maps(cfg, problem.shape)
@@ -112,5 +119,5 @@ def tiling(cfg: Config, problem: Forward) -> Tiling[QueryTile]:
 
 
 def query_maps(cfg: Config) -> MapMaker:
-    """For the Q tiles of `tiling`."""
+    """The maker of the tensor map that loads the Q tiles of `tiling`."""
     return paged_kv.GatherMaker(varlen.maps(cfg)) if cfg.has("varlen") else TensorMap

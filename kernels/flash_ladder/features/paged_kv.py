@@ -1,4 +1,9 @@
-"""Sequences whose keys lie in pages. Their tiles are gathered band by band (`gather`)."""
+"""Paged KV: a sequence's keys lie in pages of the cache, which a page table lists.
+
+A tile of keys may span several pages, so TMA cannot load it in one copy. `Gather` loads it in
+blocks of 16 rows, each from a place of its own, and `PagedTile` looks those places up. PackGQA
+loads its Q tiles with `Gather` too.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Protocol, cast
@@ -18,24 +23,22 @@ from flash_ladder.hardware.fragments import WARP_ROWS
 from flash_ladder.hardware.scalars import TileCoord, is_below
 from flash_ladder.hardware.tma import MapMaker
 
-PAGE_MAPS = RaggedMaps(WARP_ROWS, needed=True)  # a taller frame would slide off its page
-
-# Load a tile *band* by band: 16 rows at a time, each from a place of its own.
+PAGE_MAPS = RaggedMaps(WARP_ROWS, needed=True)  # a taller view would reach outside its page
 
 
 class Gatherable(Protocol):
-    """In place of a tile's corner."""
+    """What `Gather` takes in place of a tile coordinate: it finds each block of 16 rows."""
 
     def locate(self, row_block: Int32) -> tuple[TileCoord, Boolean | None]:
-        """Where a band starts, and if it lies in a page, whether that page is missing."""
+        """That block's coordinate, and whether its page is missing (None if it is not paged)."""
 
 
 @dataclass(frozen=True)
 class Gather:
-    """In place of a `TensorMap`: loads a tile band by band."""
+    """Takes the place of a `TensorMap`, and loads a tile with TMA copies of 16 rows each."""
 
     pieces: RaggedTensorMap
-    """Each is one band of one strip of the swizzle, and so contiguous in shared memory."""
+    """The map of one copy: 16 rows of one swizzle strip, which is contiguous in shared memory."""
     tile_shape: cutlass.Constexpr[tuple[int, int]]
 
     def allocate(self, tiles: int) -> cute.Tensor:
@@ -46,7 +49,10 @@ class Gather:
 
     @cute.jit
     def load(self, tile: Gatherable, buffer: cute.Tensor, barrier: cute.Pointer) -> None:
-        """Finding a band takes long, and may read a page table. So each lane finds one, at once."""
+        """One warp: start loading a tile, or fill it with NaN if one of its pages is missing.
+
+        Finding a block is slow, and may read a page table. So each lane finds one, all at once.
+        """
         row_block = cutlass.min(cute.arch.lane_idx(), self.tile_shape[0] // WARP_ROWS - 1)
         mine, is_missing = tile.locate(row_block)
         if cutlass.const_expr(is_missing is None):
@@ -84,7 +90,7 @@ class GatherMaker:
 
 @cute.jit
 def _fill_with_nan(buffer: cute.Tensor, barrier: cute.Pointer) -> None:
-    """One warp plays TMA's part: it writes the tile, and counts its bytes off the barrier."""
+    """One warp, in place of TMA: write NaN to the tile, and count its bytes off the barrier."""
     size = cute.size(buffer) * buffer.element_type.width // 8
     first = cute.make_ptr(
         Int32, buffer.iterator.toint(), cutlass.AddressSpace.smem, assumed_align=4
@@ -103,15 +109,17 @@ def _fill_with_nan(buffer: cute.Tensor, barrier: cute.Pointer) -> None:
 
 @cute.jit
 def end_of_block(key: Int32, first_seen: Int32, length: Int32) -> Int32:
-    """Where to clip the band that starts at `key`. If that leaves nothing, it needs no page.
+    """The row at which to stop loading the block at `key`. If that leaves none, it needs no page.
 
-    Servers free the pages that lie wholly behind the window, so those are clipped away too.
+    Servers free the pages that lie wholly behind the window, so blocks there are not loaded either.
     """
     return length if key + WARP_ROWS > first_seen else Int32(0)
 
 
 @dataclass(frozen=True)
 class PagedSeqlens(VarlenSeqlens):
+    """The keys' sequences in a paged cache, with its page table."""
+
     table: cute.Tensor
     page_size: Divisor
     pool: Int32
@@ -120,7 +128,7 @@ class PagedSeqlens(VarlenSeqlens):
 
     @staticmethod
     def of(problem: Forward, keys: VarlenSeqlens) -> "PagedSeqlens":
-        """`keys` took each page for a batch entry."""
+        """Build these from `keys`, which took each page of the cache for a batch entry."""
         table = problem.page_table
         assert table is not None
         sequences = keys.batch, table.shape[1] * keys.extent, keys.offsets, keys.used
@@ -134,13 +142,15 @@ class PagedSeqlens(VarlenSeqlens):
 
 @dataclass(frozen=True)
 class PagedSeqlenInfo(SeqlenInfo):
-    """Its `batch` is its row of the page table."""
+    """The seqlen info of a paged sequence. Its `batch` is its row of the page table."""
 
     cache: PagedSeqlens
 
 
 @dataclass(frozen=True)
 class PagedTile:
+    """A `Gatherable` tile of K or V, which starts at key `first` of a paged sequence."""
+
     keys: PagedSeqlenInfo
     first: Int32
     head: Int32
@@ -162,5 +172,5 @@ class PagedTile:
 
 
 def key_maps(cfg: Config) -> MapMaker:
-    """For K and V in a kernel that is compiled either for pages or for none."""
+    """The maker of K's and V's tensor maps: a gather for paged KV, and else `varlen.maps`."""
     return GatherMaker(PAGE_MAPS) if cfg.has("paged") else varlen.maps(cfg)

@@ -1,7 +1,7 @@
 """The caller's `score_mod` and `mask_mod`, run on each element of a fragment of S.
 
-They arrive as a `runtime.program`: a list of steps on single numbers. Here each step becomes DSL
-code, once for each element. The compiler then shares whatever depends on the row or column alone.
+They arrive as a `mods.program`: a list of steps on single numbers. Here each step becomes DSL code,
+once for each element. The compiler then shares whatever depends on the row or column alone.
 
 A read outside a captured tensor touches no memory there, and makes the score NaN. That is harmless
 where the score is hidden anyway, as it is where a tile overhangs the sequence.
@@ -43,7 +43,7 @@ _KEEP_NAN = ("add", "sub", "mul", "div", "abs", *FUNCTIONS)
 
 
 class Value(NamedTuple):
-    """What one step gives."""
+    """The result of one step of a program."""
 
     number: Numeric
     is_bad: Boolean | None = None
@@ -58,7 +58,7 @@ class Value(NamedTuple):
 def evaluate(
     program: Program, result: str, inputs: dict[str, Numeric], tables: tuple[cute.Tensor, ...]
 ) -> dict[int, Value]:
-    """The steps that one of a program's results needs, by their places. The result is the last."""
+    """Run the steps that one of a program's results needs. Their values end with that result."""
     values: dict[int, Value] = {}
 
     def value(place: int) -> Value:
@@ -96,7 +96,7 @@ def _read(table: cute.Tensor, index: list[Value], kind: str) -> Value:
 
 
 def _place(index: Numeric, size: Int32) -> tuple[Int32, Boolean]:
-    """An index that is safe to use, and whether it is the one asked for. -1 is the last."""
+    """An index that is safe to read, and whether the given one was in range. -1 is the last."""
     size = type(index)(size)
     index = select(index < 0, index + size, index)
     is_inside = is_below(index, size)
@@ -104,7 +104,7 @@ def _place(index: Numeric, size: Int32) -> tuple[Int32, Boolean]:
 
 
 def _is_bad(step: Step, operands: list[Value]) -> Boolean | None:
-    """A bad operand does not count if the mod guards against it with `where`, `&` or `|`."""
+    """Whether a step depends on a bad read. One guarded by `where`, `&` or `|` does not count."""
     if all(each.is_bad is None for each in operands):
         return None
     bad = [Boolean(False) if each.is_bad is None else each.is_bad for each in operands]
@@ -121,7 +121,7 @@ def _any(*flags: Boolean | None) -> Boolean:
 
 
 def _as(kind: str, value: Any) -> Numeric:
-    """As a run-time value, so that no step is done by Python, on constants, by other rules."""
+    """Cast to a run-time value, so that Python never folds a step on constants by its own rules."""
     if kind == "bool" and not isinstance(value, Boolean):
         value = value != 0
     return _TYPES[kind](_TYPES[kind](value).ir_value())
@@ -129,7 +129,7 @@ def _as(kind: str, value: Any) -> Numeric:
 
 @dataclass(frozen=True)
 class Mods:
-    """A program, and the place of the fragment that it is about to run on."""
+    """The mods' program and tensors, and the indices of the fragment that they will run on next."""
 
     program: cutlass.Constexpr[Program]
     tables: tuple[cute.Tensor, ...]
@@ -146,6 +146,7 @@ class Mods:
         return result in self.program.results
 
     def change_scores(self, S: cute.Tensor, scale: Float32) -> None:
+        """Scale each element of S, and replace it with what `score_mod` makes of it."""
         for element, inputs in self._elements(S):
             score = self._evaluate("score", inputs, score=S[element] * scale)
             S[element] = score.number if score.shows_as_nan else score.or_nan(score.number)
@@ -159,6 +160,7 @@ class Mods:
 
     @cute.jit
     def hide(self, S: cute.Tensor) -> None:
+        """Set to -inf what `mask_mod` hides, and in a partial block what the block mask hides."""
         if cutlass.const_expr(self.has("mask")):
             self._hide("mask", S)
         if cutlass.const_expr(self.has("block_mask")):  # noqa: SIM102, the second is at run time
@@ -197,7 +199,7 @@ class Mods:
         return last
 
     def _elements(self, S: cute.Tensor) -> Iterator[tuple[tuple[int, int], dict[str, Numeric]]]:
-        """Each element of this thread's, and its indices in the whole problem."""
+        """Yield each element that this thread holds, with its indices in the whole problem."""
         rows, columns = fragments.shape(S)
         for c, r in itertools.product(range(columns), range(rows)):
             down, across = fragments.row(r), fragments.first_column() + fragments.column_offset(c)

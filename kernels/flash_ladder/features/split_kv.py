@@ -1,4 +1,7 @@
-"""Merge the parts of a row, each of which has seen some of its keys. This is `flash_oracle.merge`.
+"""Split-KV: the arguments of a serving stage, and the combine kernel that merges its splits.
+
+Several CTAs or warps each attend to some of a row's keys, and each such *part* writes an O and an
+LSE of its own. They are merged as in `flash_oracle.merge`:
 
     LSE = log(sum(exp(LSE_part)))          O = sum(exp(LSE_part - LSE) * O_part)
 
@@ -14,8 +17,6 @@ from cutlass import Float32, Int32, Int64, cute
 
 from flash_ladder.common.problem import Forward
 from flash_ladder.common.softmax import LN_2, LOG2_E, NO_MAX, exp2
-
-# One serving call as a kernel sees it: a forward, and how its cache is stored and shared out.
 
 
 @dataclass(frozen=True)
@@ -40,14 +41,14 @@ class Table:
 
 @dataclass(frozen=True)
 class Parts:
-    """How the keys that a tile of queries sees are shared out. See `work`."""
+    """How the keys of a tile of queries are split among CTAs and warps. See `sm120.work`."""
 
     splits: Int32
     """The most CTAs for one tile."""
     least_steps: Int32
-    """A CTA is not worth starting for fewer tiles of keys."""
+    """The fewest tiles of keys that are worth a CTA of their own."""
     teams: Int32
-    """1, 2 or 4, in each CTA."""
+    """How many teams a CTA's consumer warps form, each with its own keys: 1, 2 or 4."""
 
     @property
     def count(self) -> Int32:
@@ -56,6 +57,8 @@ class Parts:
 
 @dataclass(frozen=True)
 class Serving:
+    """The arguments of a serving stage: a forward, and how its KV cache is stored and split."""
+
     forward: Forward
     """With a page table, K and V have a page where they would have a batch entry.
 
@@ -74,7 +77,10 @@ class Serving:
 
 @cute.jit
 def launch(problem: Serving, stream: CUstream) -> None:
-    """Many parts mean few rows. The time is then the loads' latency, so more threads share them."""
+    """Launch the combine kernel, unless there is only one part.
+
+    Many parts mean few rows. The time is then the loads' latency, so more threads share them.
+    """
     if problem.parts.count > 16:
         _launch(problem, 32, stream)
     elif problem.parts.count > 1:
@@ -82,7 +88,7 @@ def launch(problem: Serving, stream: CUstream) -> None:
 
 
 def _launch(problem: Serving, team: int, stream: CUstream) -> None:
-    """A CTA for each row of each head. A team takes 8 columns, and deals out the parts."""
+    """Launch a CTA for each row of each head. `team` threads share the parts of every 8 columns."""
     rows, dim, heads, entries = problem.forward.O.shape
     threads = -(-team * dim // 8 // 32) * 32
     kernel(problem, team).launch(
@@ -96,7 +102,7 @@ def kernel(problem: Serving, team: cutlass.Constexpr[int]) -> None:
     rows, dim, heads, _ = out.shape
     head, row, entry = cute.idx2crd(cute.arch.block_idx()[0], (heads, rows, out.shape[3]))
     thread = cute.arch.thread_idx()[0]
-    member, piece = thread % team, cutlass.min(thread // team, dim // 8 - 1)  # spares tag along
+    member, piece = thread % team, cutlass.min(thread // team, dim // 8 - 1)  # spares store nothing
 
     largest = Float32(NO_MAX)
     for part in cutlass.range(head * parts + member, (head + 1) * parts, team):

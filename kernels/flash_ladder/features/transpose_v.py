@@ -1,8 +1,11 @@
-"""Put a tile of e4m3 V in the form that WGMMA takes: a row for each dim, its keys contiguous.
+"""The kernel before `sm90_fwd_fp8`: transpose an e4m3 V into scratch memory, tile by tile.
 
 WGMMA reads 16-bit operands either way round, but 8-bit ones only along the mode that it sums over.
+So V needs a row for each dim, with its keys contiguous. Spare warps of the main kernel could do
+that on the way, but a tile of V meets every tile of queries, and would be transposed again for
+each.
 
-It also wants P in runs of four keys to a thread, where S came in runs of two. Rather than move P
+WGMMA also wants P in runs of four keys to a thread, where S came in runs of two. Rather than move P
 between threads, V's keys are put in the order that P is in, which a sum does not mind:
 
     place in V's row    0  1  2  3    4  5  6  7    8  9 10 11   12 13 14 15
@@ -35,7 +38,7 @@ WARPS = 2
 
 
 def transpose(V: cute.Tensor, target: cute.Tensor, warp: Int32) -> None:
-    """One warp's half of a tile that is keys by dims. Each thread's bytes stay with it."""
+    """One warp: transpose its half of a tile that is keys by dims. No byte changes threads."""
     V, target = (smem.recast(each, cutlass.Float16) for each in (V, target))
     keys, dims = cute.size(V, mode=[0]) // WARPS, cute.size(target, mode=[0])
     mine = rows_of(V, keys, warp)
@@ -52,7 +55,7 @@ def transpose(V: cute.Tensor, target: cute.Tensor, warp: Int32) -> None:
 
 
 def reorder(V: cute.Tensor, target: cute.Tensor, warp: Int32) -> None:
-    """The same for a tile that is dims by keys already. A thread takes 16 keys at a time."""
+    """One warp: reorder its half of a tile that is dims by keys already, 16 keys to a thread."""
     V, target = (smem.recast(each, Int32) for each in (V, target))
     down, across = 4 * warp + (cute.arch.lane_idx() >> 3), cute.arch.lane_idx() & 7
     old, new = (cute.make_rmem_tensor((1, 4), Int32) for _ in range(2))
@@ -64,7 +67,7 @@ def reorder(V: cute.Tensor, target: cute.Tensor, warp: Int32) -> None:
 
 
 def quantize(S: cute.Tensor) -> cute.Tensor:
-    """A fragment of P in e4m3, as a left operand whose keys are in that order."""
+    """Round a fragment of P to e4m3, as a left operand whose keys match the transposed V's."""
     rows, columns = fragments.shape(S)
     words = cute.make_rmem_tensor((rows, columns // 4), Int32)
     for r, run in itertools.product(range(rows), range(columns // 4)):
@@ -72,14 +75,8 @@ def quantize(S: cute.Tensor) -> cute.Tensor:
     return cute.recast_tensor(fragments.flat(words), cutlass.Float8E4M3FN)
 
 
-# The kernel before `sm90_fwd_fp8`: copy V into scratch memory, each tile as `arrange` has it.
-#
-# Spare warps of the main kernel could do that on the way. But a tile of V meets every tile of
-# queries, and would be arranged again for each.
-
-
 def tiles(cfg: Config, problem: Forward) -> cute.Tensor:
-    """The scratch: `(dim, key, tile, head)`."""
+    """The scratch memory that holds the transposed V, as `(dim, key, tile, head)`."""
     room = problem.room_for_V
     assert room is not None
     assert cfg.tile_k == KEYS
@@ -90,14 +87,14 @@ def tiles(cfg: Config, problem: Forward) -> cute.Tensor:
 
 
 def coord(problem: Forward, tile: QueryTile | KeyTile, key: Int32) -> TileCoord:
-    """Where the tile that starts at `key` lies there. No two sequences share one."""
+    """Where in the scratch the tile that starts at `key` lies. No two sequences share a tile."""
     rows_before = Int64(tile.k.batch) * problem.K.shape[0] + tile.k.start
     return Int32(0), Int32(rows_before // KEYS) + tile.sequence + key // KEYS, tile.head_kv
 
 
 @dataclass(frozen=True)
 class ByKey(TensorMap):
-    """For a V that is contiguous along the sequence. Its tiles land as dims by keys."""
+    """The tensor map of a V that is contiguous along the sequence. Tiles land as dims by keys."""
 
     @staticmethod
     def of(cfg: Config, V: cute.Tensor) -> "ByKey":
@@ -138,7 +135,7 @@ def kernel(
     put = reorder if cutlass.const_expr(cfg.has("v_by_key")) else transpose
     (given,) = Channel.open_all(([V], 1), consumer_warps=WARPS)
     arranged = target.allocate(1)[None, None, 0]
-    if tile.exists | (tile.key == 0):  # a sequence with no keys still gets one visit
+    if tile.exists | (tile.key == 0):  # a sequence with no keys still loads one block
         if warp == 0:
             given.fill(0, tile.keys)
         put(given.wait(0), arranged, warp)

@@ -1,14 +1,17 @@
-"""Make TMA stop at the end of a sequence, and not only at the end of the tensor.
+"""Varlen: sequences of different lengths, and ragged tensor maps that stop TMA at their ends.
 
-What follows a sequence may be NaN, and a mask does not help: 0 times NaN is NaN. So the tensor map
-describes only a frame, at least a tile tall, and two more coordinates slide that frame through
-memory. They are set so that the frame ends where the sequence does:
+`VarlenSeqlens` reads each sequence's start and length from `cu_seqlens` and `seqused`.
+
+A plain tensor map stops only at the end of the tensor. But what follows a sequence may be NaN, and
+a mask does not help: 0 times NaN is NaN. So a *ragged* tensor map describes only a short *view*, at
+least a tile tall, and two more coordinates slide that view through memory. They are set so that the
+view ends where the sequence does:
 
     memory     . . . . s s s s s s s s s s N N N N       s: the sequence
-    frame                        [ . . . . ]
+    view                         [ . . . . ]
     tile                             [ s s 0 0 ]         what sticks out loads as zeros
 
-The frame may then start before the tensor, though no tile reaches in there. The map's own address
+The view may then start before the tensor, though no tile reaches in there. The map's own address
 cannot be moved back to allow for that, because a load faults unless it is valid. But the two
 coordinates spell a whole 64-bit offset, which wraps round as a negative one should.
 """
@@ -34,7 +37,7 @@ _SHIFTS, _BITS = (4, 34), 30  # the coordinates are bits 4 to 33, and 34 to 63, 
 
 @dataclass(frozen=True)
 class VarlenSeqlens:
-    """Sequences have their own lengths, which are read from global memory."""
+    """Sequences that each have their own length, which is read from global memory."""
 
     batch: Int32
     extent: Int32
@@ -42,7 +45,7 @@ class VarlenSeqlens:
     offsets: Int64
     """The address of a checked `cu_seqlens`, or 0 if each sequence has its own batch entry."""
     used: Int64
-    """The address of `seqused`, or 0 if each is used whole."""
+    """The address of `seqused`, or 0 if every sequence uses all of its rows."""
 
     is_varlen: ClassVar[bool] = True
 
@@ -68,7 +71,7 @@ class VarlenSeqlens:
 
     @cute.jit
     def tiles(self, size: int) -> tuple[Int32, Int32]:
-        """One group. The host cannot see the lengths, so it allows each sequence a spare place."""
+        """One group of tiles. The host cannot see the lengths, so each sequence gets a spare."""
         rows = self.extent if self.offsets != 0 else self.batch * self.extent
         return Int32(1), rows // size + self.batch
 
@@ -78,7 +81,7 @@ class VarlenSeqlens:
 
     @cute.jit
     def search(self, place: Int32, size: int, spare: int) -> Int32:
-        """The last sequence whose first place is not after `place`, by bisection."""
+        """Find the last sequence whose first tile is not after `place`, by binary search."""
         low, high = Int32(0), self.batch
         while high - low > 1:
             middle = (low + high) >> 1
@@ -99,13 +102,13 @@ class VarlenSeqlens:
 
 @dataclass(frozen=True)
 class RaggedTensorMap(TensorMap):
-    """Takes the corners that a `RaggedMaps` gives."""
+    """A tensor map that stops at a sequence's end. It takes coordinates from `RaggedMaps.coord`."""
 
     strides: tuple[Int64, ...]
     """In bytes: to the tensor's next row, next head and next batch entry."""
 
     def slide(self, coord: Any) -> TileCoord:
-        """That corner as TMA takes it."""
+        """Turn such a coordinate into TMA's: the row, and the two halves of the view's offset."""
         row, view_coord = coord
         offset = sum(Int64(i) * step for i, step in zip(view_coord, self.strides, strict=True))
         low, high = (Int32(offset >> shift) & (2**_BITS - 1) for shift in _SHIFTS)
@@ -113,7 +116,7 @@ class RaggedTensorMap(TensorMap):
 
     @property
     def plain(self) -> TensorMap:
-        """Takes the corners that `slide` gives."""
+        """The same descriptor as a plain `TensorMap`, which takes the coordinates from `slide`."""
         return TensorMap(self.atom, self.coordinates, self.tile_shape, self.swizzled)
 
     def _partition(
@@ -124,10 +127,12 @@ class RaggedTensorMap(TensorMap):
 
 @dataclass(frozen=True)
 class RaggedMaps:
+    """Makes ragged tensor maps, and the tile coordinates that they take."""
+
     rows: cutlass.Constexpr[int]
-    """At least those of a tile."""
+    """The height of the view, which is at least that of a tile."""
     needed: cutlass.Constexpr[bool]
-    """False if every sequence ends with its tensor. Then nothing here changes anything."""
+    """False if every sequence ends with its tensor. Maps and coordinates are then plain."""
 
     def for_loads(
         self, tensor: cute.Tensor, tile_shape: tuple[int, int], swizzled: bool = True
@@ -138,13 +143,14 @@ class RaggedMaps:
         return self._ragged(TensorMap.for_stores(self._view(tensor), tile_shape), tensor)
 
     def coord(self, info: SeqlenInfo, row: Int32, head: Int32) -> Any:
-        """The tile's first row within the frame, and the frame's own corner in the tensor."""
+        """The tile's first row within the view, and the view's own coordinate in the tensor."""
         if not self.needed:
             return info.coord(row, head)
         above = self.rows - cutlass.max(cutlass.min(info.length - row, self.rows), 0)
         return above, (info.start + row - above, head, info.batch)
 
     def _view(self, tensor: cute.Tensor) -> cute.Tensor:
+        """The tensor as TMA sees it: the view's rows and columns, and two modes that slide it."""
         if not self.needed:
             return tensor
         # These sizes are run-time numbers, lest the DSL merge neighbouring modes.
@@ -163,7 +169,7 @@ class RaggedMaps:
 
 @dataclass(frozen=True)
 class RaggedSeqlenInfo(SeqlenInfo):
-    """A sequence whose corners are those of a framed tensor map."""
+    """Seqlen info whose tile coordinates suit a ragged tensor map."""
 
     maps: cutlass.Constexpr[RaggedMaps]
 
@@ -173,6 +179,8 @@ class RaggedSeqlenInfo(SeqlenInfo):
 
 @dataclass(frozen=True)
 class RaggedSeqlens(VarlenSeqlens):
+    """Varlen sequences that give a `RaggedSeqlenInfo`, whose numbers are warp-uniform."""
+
     maps: cutlass.Constexpr[RaggedMaps]
 
     def info(self, sequence: Int32) -> SeqlenInfo:
@@ -185,12 +193,12 @@ class RaggedSeqlens(VarlenSeqlens):
 
 
 def maps(cfg: Config) -> RaggedMaps:
-    """The maker of a kernel's tensor maps. Its frame serves any tile of up to 128 rows."""
+    """The maker of a kernel's tensor maps, for tiles of up to 128 rows: ragged if it is varlen."""
     return RaggedMaps(128, cfg.has("varlen"))
 
 
 def for_ragged_maps(cfg: Config, shape: Shape) -> Shape:
-    """So that its tiles' corners suit the tensor maps of `maps(cfg)`."""
+    """The same shape, with tile coordinates that suit the tensor maps of `maps(cfg)`."""
     if not cfg.has("varlen"):
         return shape
     queries, keys = (

@@ -1,14 +1,14 @@
-"""A ring of tiles in shared memory that TMA fills and warps drain.
+"""A channel: a ring of tiles in shared memory, which TMA fills and consumer warps read.
 
-Each slot has two mbarriers:
+CUTLASS calls this a pipeline, and each slot a stage. Each slot has two mbarriers:
 
     barrier   who arrives                       who waits       what becomes safe
     full      the producer, then TMA's bytes    the consumers   reading the slot
     empty     one lane of each consumer warp    the producer    overwriting it
 
 Both sides number the tiles that pass through, from 0. Tile `n` uses slot `n % slots`, on lap
-`n // slots` of the ring. An mbarrier flips a phase bit each time it completes, so the lap's
-parity says which completion to wait for.
+`n // slots` of the ring. An mbarrier flips a phase bit each time it completes, so the lap's parity
+says which completion to wait for.
 """
 
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ from cutlass.memory import SmemAllocator
 
 
 class Source(Protocol):
-    """What fills the slots. Usually a `TensorMap`."""
+    """What loads a tile into a slot: usually a `TensorMap`."""
 
     def allocate(self, tiles: int) -> cute.Tensor: ...
     def prefetch(self) -> None: ...
@@ -30,8 +30,10 @@ class Source(Protocol):
 
 @dataclass(frozen=True)
 class Channel:
+    """A ring of slots, with a full and an empty mbarrier for each."""
+
     sources: tuple[Source, ...]
-    """Tensors whose tiles are needed together travel together, under one pair of barriers."""
+    """The tensors that a slot holds one tile each of. They share the slot's two barriers."""
     slots: cutlass.Constexpr[int]
     buffers: tuple[cute.Tensor, ...]
     full: cute.Pointer
@@ -39,8 +41,8 @@ class Channel:
 
     @staticmethod
     def open_all(*streams: tuple[Sequence[Any], int], consumer_warps: int) -> list["Channel"]:
-        """A channel for each `(sources, slots)`. Every thread of the CTA calls this."""
-        # All barriers first, since any between two rings would be padded to a kilobyte.
+        """Allocate a channel for each `(sources, slots)`. Every thread of the CTA calls this."""
+        # All barriers first, since any between two buffers would be padded to a kilobyte.
         barriers = [
             SmemAllocator().allocate_array(Int64, 2 * slots, byte_alignment=8)
             for _, slots in streams
@@ -73,10 +75,12 @@ class Channel:
         self.fill(n, *coords)
 
     def acquire(self, n: Int32 | int) -> None:
+        """Wait until the consumers have released the slot that tile `n` will use."""
         # On the first lap this asks for the phase before the first, which counts as complete.
         cute.arch.mbarrier_wait(self.empty + self.slot(n), self._phase(n) ^ 1)
 
     def fill(self, n: Int32 | int, *coords: Any) -> None:
+        """Start loading tile `n` into its slot, which must be free, from each source's coord."""
         tiles, full = self.tiles(n), self.full + self.slot(n)
         size = sum(cute.size(tile) * tile.element_type.width // 8 for tile in tiles)
         with cute.arch.elect_one():
@@ -86,7 +90,7 @@ class Channel:
 
     @cute.jit
     def wake(self, n: Int32 | int) -> None:
-        """Wake the consumers with no tile, since there is none left."""
+        """Complete the full barrier of tile `n` with no load, when no tiles are left."""
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive(self.full + self.slot(n))
 
@@ -97,6 +101,7 @@ class Channel:
         return self.wait_all(n)[0]
 
     def wait_all(self, n: Int32 | int) -> list[cute.Tensor]:
+        """Wait until tile `n` has landed, and return one tile for each source."""
         cute.arch.mbarrier_wait(self.full + self.slot(n), self._phase(n))
         return self.tiles(n)
 
@@ -110,10 +115,10 @@ class Channel:
 
     @cute.jit
     def release(self, n: Int32 | int, after_loads: bool = False) -> None:
-        """Say that we no longer read tile `n`.
+        """Tell the producer that this warp no longer reads tile `n`.
 
-        WGMMA reads it through the async proxy, as TMA writes it. Loads into registers do not, so
-        `after_loads` a proxy fence must keep TMA's refill behind them.
+        WGMMA reads it through the async proxy, as TMA writes it. Loads into registers do not. After
+        those, pass `after_loads`, which adds a proxy fence to keep TMA's refill behind them.
         """
         if cutlass.const_expr(after_loads):
             cute.arch.fence_view_async_shared()
@@ -122,6 +127,7 @@ class Channel:
             cute.arch.mbarrier_arrive(self.empty + self.slot(n))
 
     def tiles(self, n: Int32 | int) -> list[cute.Tensor]:
+        """The buffers of tile `n`, one for each source. This does not wait."""
         return [buffer[None, None, self.slot(n)] for buffer in self.buffers]
 
     def slot(self, n: Int32 | int) -> Int32:

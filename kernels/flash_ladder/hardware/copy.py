@@ -1,4 +1,4 @@
-"""Move a warp's fragments between registers and memory."""
+"""Copy a warp's fragments between its registers and shared or global memory."""
 
 import itertools
 from collections.abc import Callable
@@ -13,24 +13,24 @@ from flash_ladder.hardware.scalars import aligned
 
 
 def warp_mma(dtype: type[cutlass.Numeric]) -> cute.TiledMma:
-    """One warp's m16n8k16, twice over, so that both operands come in blocks of 16 by 16."""
+    """The tiled MMA of one warp: two m16n8k16, so that both operands come in 16 by 16 blocks."""
     op = warp.MmaF16BF16Op(dtype, Float32, (WARP_ROWS, 8, 16))
     return cute.make_tiled_mma(op, permutation_mnk=(16, 16, 16))
 
 
 def ldmatrix(tile: cute.Tensor) -> cute.CopyAtom:
-    """One instruction reads a 16 by 16 block and deals it out, transposing it if need be."""
+    """A copy atom that loads a 16 by 16 block into a warp's fragment, transposed if need be."""
     op = warp.LdMatrix8x8x16bOp(not smem.has_contiguous_rows(tile), num_matrices=4)
     return cute.make_copy_atom(op, tile.element_type)
 
 
 def stmatrix(tile: cute.Tensor) -> cute.CopyAtom:
-    """The reverse of `ldmatrix`. It needs SM90."""
+    """A copy atom that stores a 16 by 16 block: the reverse of `ldmatrix`. It needs SM90."""
     return cute.make_copy_atom(warp.StMatrix8x8x16bOp(num_matrices=4), tile.element_type)
 
 
 def plain(tile: cute.Tensor) -> cute.CopyAtom:
-    """Each thread moves its own elements, in pairs where they are neighbours."""
+    """A copy atom with which each thread moves its own elements, in pairs if they are adjacent."""
     bits = 32 if smem.has_contiguous_rows(tile) else 16
     return cute.make_copy_atom(CopyUniversalOp(), tile.element_type, num_bits_per_copy=bits)
 
@@ -39,7 +39,7 @@ CopyMaker = Callable[[cute.Tensor], cute.CopyAtom]
 
 
 def load(tile: cute.Tensor, by: CopyMaker = ldmatrix, columns: range | None = None) -> cute.Tensor:
-    """A tile in shared memory, or some of its columns, as a new fragment."""
+    """Load a tile in shared memory, or some of its columns, into a new fragment."""
     rows, columns = cute.size(tile, mode=[0]), columns or range(cute.size(tile, mode=[1]))
     fragment = fragments.allocate(len(columns), tile.element_type, rows)
     mine = _copy(tile, by)
@@ -65,7 +65,7 @@ def _copy(tile: cute.Tensor, by: CopyMaker) -> cute.ThrCopy:
 
 
 def as_operand(fragment: cute.Tensor) -> cute.Tensor:
-    """As CuTe writes a left operand: `(one MMA's share, row block, column block)`."""
+    """View a fragment as CuTe's left operand: `(one MMA's share, row block, column block)`."""
     rows, columns = fragments.tile_shape(fragment)
     shape = ((2, 2, 2), rows // WARP_ROWS, columns // 16)
     return cute.make_tensor(
@@ -77,10 +77,10 @@ def as_operand(fragment: cute.Tensor) -> cute.Tensor:
 def store_rows(
     fragment: cute.Tensor, matrix: cute.Tensor, row: Int32, column: Int32 | int = 0
 ) -> None:
-    """Round an fp32 fragment into a matrix in global memory, at `(row, column)`, as far as it goes.
+    """Round an fp32 fragment, and store it at `(row, column)` of a matrix in global memory.
 
-    A lane's two columns would be a store of 4 bytes. So each quad first trades registers, until
-    every lane has eight neighbouring columns: 16 bytes.
+    What lies outside the matrix is dropped. A lane's two columns would be a store of 4 bytes. So
+    each quad first trades registers, until every lane has eight neighbouring columns: 16 bytes.
     """
     rows, columns = fragments.shape(fragment)
     lane = cute.arch.lane_idx() & 3
@@ -109,7 +109,7 @@ def _transpose_in_quad(words: cute.Tensor) -> None:
 
 @cute.jit
 def store_per_row(values: cute.Tensor, vector: cute.Tensor, row: Int32) -> None:
-    """Write one number for each of a warp's rows, as far as the vector goes."""
+    """Store one number for each of a warp's rows, from `row` on, up to the vector's end."""
     for r in cutlass.range_constexpr(cute.size(values)):
         my_row = row + fragments.row(r)
         if (my_row < cute.size(vector)) & (fragments.first_column() == 0):
@@ -118,7 +118,7 @@ def store_per_row(values: cute.Tensor, vector: cute.Tensor, row: Int32) -> None:
 
 @cute.jit
 def load_per_row(vector: cute.Tensor, row: Int32, like: cute.Tensor) -> cute.Tensor:
-    """One number for each row, or 0 past the vector's end, repeated to the shape of `like`."""
+    """Load one number for each row, or 0 past the vector's end, broadcast to `like`'s shape."""
     rows, columns = fragments.shape(like)
     values = cute.make_rmem_tensor(rows, Float32)
     values.fill(0.0)
@@ -129,7 +129,7 @@ def load_per_row(vector: cute.Tensor, row: Int32, like: cute.Tensor) -> cute.Ten
 
 
 def load_per_column(vector: cute.Tensor, like: cute.Tensor) -> cute.Tensor:
-    """One number for each column, from shared memory, repeated to the shape of `like`."""
+    """Load one number for each column from shared memory, broadcast to `like`'s shape."""
     rows, columns = fragments.shape(like)
     values = cute.make_rmem_tensor((2, columns // 2), Float32)
     first = (vector.iterator + fragments.first_column()).align(8)
@@ -140,14 +140,17 @@ def load_per_column(vector: cute.Tensor, like: cute.Tensor) -> cute.Tensor:
 
 
 def my_runs(line: cute.Tensor, run: int) -> cute.Tensor:
-    """Of one row in global memory: `(run, runs)`. The lanes of a quad take one each, in turn."""
+    """This thread's part of one row in global memory, as `(run, runs)`.
+
+    A run is `run` adjacent elements. The four lanes of a quad take the runs in rotation.
+    """
     first = line.iterator + run * (cute.arch.lane_idx() & 3)
     layout = cute.make_layout((run, cute.size(line) // (QUAD * run)), stride=(1, QUAD * run))
     return cute.make_tensor(aligned(first, run * line.element_type.width // 8), layout)
 
 
 def store_runs(row: cute.Tensor, line: cute.Tensor, run: int) -> None:
-    """Round one row of a fragment whose columns come in such runs, and write it."""
+    """Round one row of a fragment, and store it to this thread's `my_runs` of a global row."""
     target = my_runs(line, run)
     exact, rounded = (cute.make_rmem_tensor(target.shape, t.element_type) for t in (row, line))
     for c in range(cute.size(exact)):

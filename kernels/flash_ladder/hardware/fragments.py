@@ -47,7 +47,7 @@ def shape(fragment: cute.Tensor) -> tuple[int, int]:
 
 
 def tile_shape(fragment: cute.Tensor) -> tuple[int, int]:
-    """How many the whole warp holds."""
+    """How many rows and columns the whole warp holds."""
     rows, columns = shape(fragment)
     return 8 * rows, QUAD * columns
 
@@ -58,6 +58,7 @@ def row(r: int) -> Int32:
 
 
 def first_column() -> Int32:
+    """The first column of the tile that this thread holds."""
     return 2 * (cute.arch.lane_idx() & 3)
 
 
@@ -67,7 +68,7 @@ def column_offset(c: int) -> int:
 
 
 def columns_from(fragment: cute.Tensor, column: int, width: int) -> cute.Tensor:
-    """The fragment of the `width` columns of the tile that start at `column`. A view."""
+    """A view of the fragment's part of `width` columns of the tile, from `column` on."""
     layout = cute.make_layout((fragment.shape[0], (2, width // 8)), stride=fragment.stride)
     return cute.make_tensor(fragment.iterator + column // 2, layout)
 
@@ -102,6 +103,7 @@ def convert(source: cute.Tensor, target: cute.Tensor) -> None:
 
 
 def rounded(source: cute.Tensor, dtype: type[cutlass.Numeric]) -> cute.Tensor:
+    """A new fragment that holds `source` rounded to `dtype`."""
     rows, columns = tile_shape(source)
     target = allocate(columns, dtype, rows)
     convert(source, target)

@@ -4,19 +4,19 @@ import cutlass
 from cutlass import Boolean, Int32, Int64, Numeric, Uint32, cute
 
 TileCoord = tuple[Int32, Int32, Int32]
-"""Where a tile of a tensor starts: `(row, head, batch)`."""
+"""A tile coordinate, which says where a tile of a tensor starts: `(row, head, batch)`."""
 
 
 def aligned(pointer: cute.Pointer, size: int) -> cute.Pointer:
-    """Promise that it is a multiple of `size` bytes, so that accesses can be that wide.
+    """Tell the compiler that a pointer is aligned to `size` bytes, so accesses can be that wide.
 
-    `Pointer.align` rounds it up instead, after which the verifier cannot tell where it points.
+    `Pointer.align` rounds it up instead, after which the static proofs cannot tell where it points.
     """
     return cute.make_ptr(pointer.dtype, pointer.toint(), pointer.memspace, assumed_align=size)
 
 
 def global_array(dtype: type[Numeric], address: Int64) -> cute.Tensor:
-    """A contiguous vector at that address in global memory. Its length is the caller's to know."""
+    """View an address in global memory as a contiguous vector. The caller must know its length."""
     first = cute.make_ptr(dtype, address, cutlass.AddressSpace.gmem, assumed_align=dtype.width // 8)
     return cute.make_tensor(first, cute.make_layout(2**31 - 1))
 
@@ -27,7 +27,7 @@ def quotient(count: Int32, size: Int32 | int) -> Int32:
 
 
 def select(condition: Boolean, a: Numeric, b: Numeric) -> Numeric:
-    """Both sides are computed, so there is no branch."""
+    """`a if condition else b`, with no branch: both sides are computed."""
     return cutlass.select_(Boolean(condition).ir_value(), a, b)
 
 

@@ -14,7 +14,7 @@ from cutlass.memory import SmemAllocator
 def swizzled(
     dtype: type[cutlass.Numeric], shape: tuple[int, ...], strip: int = 128
 ) -> cute.ComposedLayout:
-    """`(rows, columns, ...)`, stored as strips that are 128 or 64 bytes wide, one after another."""
+    """A swizzled layout of `(rows, columns, ...)`, stored as strips 128 or 64 bytes wide."""
     columns = strip * 8 // dtype.width
     assert strip in (64, 128)
     assert shape[1] % columns == 0
@@ -26,11 +26,12 @@ def swizzled(
 
 
 def widest_strip(dtype: type[cutlass.Numeric], columns: int) -> int:
+    """The widest strip, in bytes, that divides a row of that many columns."""
     return 64 if columns * dtype.width // 8 % 128 else 128
 
 
 def row_major(shape: tuple[int, ...]) -> cute.Layout:
-    """`(rows, columns, ...)`, with no swizzle."""
+    """A layout of `(rows, columns, ...)` with no swizzle."""
     return cute.make_ordered_layout(shape, order=(1, 0, *range(2, len(shape))))
 
 
@@ -43,7 +44,7 @@ def allocate(
 
 
 def transposed(matrix: cute.Tensor) -> cute.Tensor:
-    """A view. The tensor cores take 16-bit operands along either mode, so nothing moves."""
+    """A transposed view. Tensor cores take 16-bit operands along either mode, so nothing moves."""
     return cute.make_tensor(matrix.iterator, cute.select(matrix.layout, mode=[1, 0]))
 
 
@@ -60,12 +61,12 @@ def has_contiguous_rows(matrix: cute.Tensor) -> bool:
 
 
 def rows_of(matrix: cute.Tensor, height: int, index: cutlass.Int32 | int) -> cute.Tensor:
-    """The index-th band of `height` rows."""
+    """Cut a matrix into blocks of `height` rows, and return a view of the index-th."""
     return cute.local_tile(matrix, (height, cute.size(matrix, mode=[1])), (index, 0))
 
 
 def piece(pieces: cute.Tensor, *index: int) -> cute.Tensor:
-    """`pieces[None, *index]`: one of the runs of up to 16 bytes that a thread moves in a tile.
+    """`pieces[None, *index]` with a cheaper address: up to 16 bytes that a thread copies at once.
 
     Swizzling each address anew would cost three instructions or a register. But moving down by 8
     rows leaves the pattern alone, and moving across flips fixed bits. So the first address is

@@ -1,8 +1,8 @@
-"""Every instruction that only Blackwell has: allocate TMEM, MMA, commit, load and store.
+"""SM100's tcgen05 instructions: allocate tensor memory (TMEM), MMA, commit, load and store.
 
 One thread issues an MMA for the whole CTA, and the result stays in TMEM. To work on it, a warp
-loads its rows into registers. The loads here have the shape that deals a tile out just as warp
-MMA does (`common.fragments`), so softmax and the masks are the same as on every other card.
+loads its rows into registers. The loads here have the shape that deals a tile out just as warp MMA
+does (`hardware.fragments`), so softmax and the masks are the same as on every other card.
 
 MMAs, loads and stores are all asynchronous, and a barrier alone does not order them between
 threads. The PTX ISA ("Memory Consistency Model for 5th generation of TensorCore operations") asks
@@ -32,13 +32,15 @@ _WIDEST = 64  # elements of a row that one load or store moves
 
 @dataclass(frozen=True)
 class Tcgen05:
+    """A CTA's tensor cores and its TMEM. `sm100.stand_in` has the same methods, for Hopper."""
+
     memory: cute.Tensor
     """This CTA's TMEM: `(128, columns)`, in fp32."""
 
     @staticmethod
     @cute.jit
     def allocate(columns: int, scratch: Int64) -> "Tcgen05":
-        """Every thread of the CTA. `scratch` is for the stand-in alone."""
+        """Allocate TMEM. Every thread of the CTA calls this. Only the stand-in uses `scratch`."""
         address = SmemAllocator().allocate_array(Int32, 1)
         if cute.arch.warp_idx() == 0:
             cute.arch.alloc_tmem(columns, address)
@@ -51,7 +53,7 @@ class Tcgen05:
 
     @cute.jit
     def free(self) -> None:
-        """Every thread of the CTA, once some thread has seen the last MMA finish."""
+        """Free TMEM. Every thread calls this, once some thread has seen the last MMA finish."""
         cute.arch.sync_threads()
         if cute.arch.warp_idx() == 0:
             _fence("after")  # the other warps' last loads come before the columns change hands
@@ -87,12 +89,12 @@ class Tcgen05:
 
     @cute.jit
     def commit(self, barrier: cute.Pointer) -> None:
-        """The same warp: have `barrier` arrived on once all its MMAs so far have finished."""
+        """The warp that issued the MMAs: have them arrive on `barrier` once all have finished."""
         with cute.arch.elect_one():
             tcgen05.commit(barrier)
 
     def load(self, rows: cute.Tensor) -> cute.Tensor:
-        """One warp: some rows of an fp32 tile, as a fragment.
+        """One warp: load some rows of an fp32 tile in TMEM into a new fragment.
 
         Warp w reaches only 32 of the 128 rows, from `32 * (w % 4)` on.
         """
@@ -112,7 +114,7 @@ class Tcgen05:
         return fragment
 
     def store(self, fragment: cute.Tensor, rows: cute.Tensor) -> None:
-        """One warp: the reverse. A 16-bit fragment is then fit to be an MMA's A."""
+        """One warp: store a fragment to rows of TMEM. A 16-bit one can then be an MMA's A."""
         _fence("after")  # keeps the stores below the wait for the last MMA that used these rows
         for address, registers in _pieces(rows, fragment):
             in_fp32 = fragment.element_type.width == 32
@@ -128,7 +130,7 @@ class Tcgen05:
 
 
 def _major(operand: cute.Tensor) -> OperandMajorMode:
-    """Which of its modes is contiguous."""
+    """Which mode of an operand in shared memory is contiguous."""
     return OperandMajorMode.K if smem.has_contiguous_rows(operand) else OperandMajorMode.MN
 
 
@@ -146,7 +148,7 @@ def _pieces(rows: cute.Tensor, fragment: cute.Tensor) -> Iterator[tuple[Int32, c
 
 
 def _repeat(registers: cute.Tensor) -> str:
-    """A shape covers 8 elements of each row, of which a thread gets four in all."""
+    """The instruction's repeat count. One repeat is 8 columns, and four elements for a thread."""
     return f"x{cute.size(registers) // 4}"
 
 

@@ -1,6 +1,6 @@
 """TMA: one thread asks for a whole tile, and a copy engine moves it.
 
-The engine does the addressing and the swizzle. It also clips to the tensor: rows outside it
+The engine does the addressing and the swizzle. It also checks the tensor's bounds: rows outside it
 load as zeros and are never stored, which is how a kernel takes any length.
 """
 
@@ -17,13 +17,13 @@ from flash_ladder.hardware.scalars import TileCoord
 
 @dataclass(frozen=True)
 class TensorMap:
-    """Describes a `(seqlen, dim, heads, batch)` tensor and its tiles. Made on the host."""
+    """TMA's descriptor, made on the host, of a `(seqlen, dim, heads, batch)` tensor's tiles."""
 
     atom: cute.CopyAtom
     coordinates: cute.Tensor
     tile_shape: cutlass.Constexpr[tuple[int, int]]
     swizzled: cutlass.Constexpr[bool]
-    """True for matrices. The rows' statistics are plain vectors."""
+    """True for matrices. False for the backward's LSE and sum_OdO, which are plain vectors."""
 
     @staticmethod
     def for_loads(
@@ -44,7 +44,7 @@ class TensorMap:
         return TensorMap(made.atom, made.tma_tensor, shape, swizzled)
 
     def allocate(self, tiles: int) -> cute.Tensor:
-        """Shared memory for some tiles: `(rows, columns, tiles)`."""
+        """Allocate shared memory for that many tiles: `(rows, columns, tiles)`."""
         dtype = self.atom.value_type
         return smem.allocate(dtype, _layout(dtype, (*self.tile_shape, tiles), self.swizzled))
 
@@ -76,7 +76,7 @@ class TensorMap:
 
 
 class MapMaker(Protocol):
-    """Makes what a stage loads or stores its tiles with. `TensorMap` itself makes the plain kind."""
+    """A factory for the tensor maps that a stage loads with. `TensorMap` makes the plain kind."""
 
     def for_loads(
         self, tensor: cute.Tensor, tile_shape: tuple[int, int], swizzled: bool = True
@@ -93,7 +93,7 @@ def _layout(
 
 @cute.jit
 def add(buffer: cute.Tensor, address: cutlass.Int64, count: Int32 | int) -> None:
-    """One warp: start adding `count` fp32 in shared memory to those at a global address.
+    """One warp: start a bulk reduce-add of `count` fp32 from shared memory to a global address.
 
     L2 does the adds, each one atomically, and no thread spends an instruction on any of them.
     """
@@ -106,12 +106,12 @@ def add(buffer: cute.Tensor, address: cutlass.Int64, count: Int32 | int) -> None
 
 
 def publish() -> None:
-    """One warp: let TMA and WGMMA see what its ordinary stores wrote to shared memory."""
+    """One warp: a proxy fence, so that TMA and WGMMA see its ordinary stores to shared memory."""
     cute.arch.fence_view_async_shared()
     cute.arch.sync_warp()
 
 
 def wait_for_stores() -> None:
-    """One warp: wait until its stores have read their buffers. They may not have landed yet."""
+    """One warp: wait until its TMA stores have read their buffers. They may not have landed yet."""
     cute.arch.cp_async_bulk_wait_group(0, read=True)
     cute.arch.sync_warp()  # only the lane that issued them has waited

@@ -51,7 +51,10 @@ BLOCK_MASK = {
     for full in ("", "full_")
     for part, rank in (("num_blocks", 3), ("indices", 4))
 } | {"seq_lengths": Table("int32", 3)}
-"""A block mask's tensors, by FlexAttention's names. The last has only a shape: `(queries, keys, 1)`."""
+"""A block mask's tensors, by FlexAttention's names.
+
+The last has only a shape: `(queries, keys, 1)`.
+"""
 
 
 @dataclass(frozen=True, eq=False)

@@ -132,7 +132,7 @@ def dtype_name(tensor: Tensor) -> str:
 
 
 def _product(a: Any, b: Any) -> Any:
-    """So that a mod which only adds to the score is seen to have a slope of 1."""
+    """Multiply, skipping factors of 1, so a mod that only adds to the score has a slope of 1."""
     return b if is_one(a) else a if is_one(b) else a * b
 
 

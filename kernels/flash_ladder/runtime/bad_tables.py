@@ -1,4 +1,4 @@
-"""Raise for the bad table entries that kernels have found. `common.error_log` is the other half."""
+"""Raise for the bad table entries that kernels have reported through `features.bad_tables`."""
 
 import ctypes
 import functools

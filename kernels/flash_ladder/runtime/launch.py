@@ -122,7 +122,7 @@ class Launcher:
         return tensors.table(captured[name] if name in captured else getattr(self.tables, name))
 
     def descale(self, given: Tensor | None) -> Tensor:
-        """A contiguous one for each sequence and KV head."""
+        """A descale as a contiguous `(batch, heads_kv)` tensor, of ones if none is given."""
         each = self.plan.batch, self.k.shape[2]
         if given is None:
             return self.q.new_ones(each, dtype=torch.float32)
@@ -138,7 +138,7 @@ class Scratch(NamedTuple):
 
 
 def forward(call: Launcher, into: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """`into` is the caller's own tensor for out."""
+    """Launch the forward, and return out and LSE. `into` is the caller's own tensor for out."""
     plan, q, tables = call.plan, call.q, call.tables
     out = tensors.to_write(into, q, plan.forward.head_dim_v, Precision.of(q).result)
     lse = q.new_empty(plan.result_shapes[1], dtype=torch.float32)
@@ -160,7 +160,7 @@ def forward(call: Launcher, into: Tensor | None = None) -> tuple[Tensor, Tensor]
 
 
 def _needs_check(tables: Tables) -> bool:
-    """A forward checks `seqused_k` itself, so decoding takes no further launch."""
+    """Whether to launch `check_seqlens`. A forward checks `seqused_k` itself, to spare decoding."""
     return not (tables.cu_seqlens_q is tables.cu_seqlens_k is tables.seqused_q is None)
 
 

@@ -108,7 +108,7 @@ backward_op = torch.library.custom_op(
 
 
 def fake_forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    """Sizes may depend on data here, so comparing them is left to the real call."""
+    """The results' shapes for a tracer. Sizes may depend on data, so the real call checks them."""
     out_shape, lse_shape = plan.unchecked_result_shapes(q, v)
     out = q.new_empty(out_shape, dtype=Precision.of(q).result)
     return out, q.new_empty(lse_shape, dtype=torch.float32)
@@ -133,7 +133,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-    """Those of q, k, v and the sink."""
+    """The gradients of q, k, v and the sink."""
     saved = ctx.saved_tensors
     saved += (None,) * (4 + _TABLES - len(saved))
     saved = *saved[: 4 + _TABLES], list(saved[4 + _TABLES :])  # the last table is a list
@@ -162,7 +162,7 @@ backward_op.register_vmap(transforms.vmap_rule(backward_op, batched=7))
 
 
 class _Transformed(torch.autograd.Function):
-    """`torch.func` cannot use the gradient that is registered with an operator."""
+    """The forward for `torch.func`, which cannot use the gradient registered with an operator."""
 
     generate_vmap_rule = True
     setup_context = staticmethod(_save)

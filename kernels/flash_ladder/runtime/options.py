@@ -93,7 +93,7 @@ class Options(NamedTuple):
     quantize_q: Annotated[bool, _flag] = False
 
     def in_use(self) -> set[str]:
-        """The names of those that a stage must list among what it accepts."""
+        """The names of the options in use that a stage must list among what it accepts."""
         names = {name for name in _CHECKS if getattr(self, name) != self._field_defaults[name]}
         if self.left != UNBOUNDED or self.right not in (0, UNBOUNDED):
             names.add("window")
@@ -145,7 +145,7 @@ def unflatten(flat: Sequence[Any]) -> tuple[Tables, Options]:
 def parse(
     stage: Any, given: Mapping[str, Any], device: torch.device | None = None
 ) -> tuple[Tables, Options]:
-    """`device` is q's, where the mods' tensors must be."""
+    """Check and sort `attention`'s keywords. `device` is q's, where the mods' tensors must be."""
     mods, captured = _mods(given, device)
     tables = Tables(captured=captured) if captured else NO_TABLES
     checked: dict[str, Any] = {"deterministic": torch.are_deterministic_algorithms_enabled()}

@@ -32,13 +32,13 @@ class Plan:
     backward: Spec | None
     """None if no gradient was asked for."""
     result_shapes: tuple[Shape, Shape]
-    """Those that the caller gets. A spec's head dims are rounded up to multiples of 8."""
+    """The shapes of out and LSE for the caller. A spec's head dims are padded to multiples of 8."""
     batch: int
     has_queries: bool
     has_keys: bool
-    """TMA cannot describe an empty tensor, nor CUDA launch an empty grid."""
+    """With no keys or no queries no stage is launched: tensor maps and grids cannot be empty."""
     scalars: Scalars
-    """With no addresses yet."""
+    """The kernel's numbers, with no addresses yet."""
     varlen: bool
     serving: Serving | None
     """Only for a forward stage that serves."""
@@ -99,7 +99,7 @@ def make(
 
 
 def result_shapes(q: Tensor, k: Tensor, v: Tensor, tables: Tables) -> tuple[Shape, Shape]:
-    """Those of out and LSE, once the tensors are seen to belong together. This needs no card."""
+    """Check that the tensors belong together, and return out's and LSE's shapes. Needs no card."""
     shapes.check(*_metas(_describe(q, k, v, tables))[:4])
     return unchecked_result_shapes(q, v)
 
@@ -146,7 +146,7 @@ def _make(
     capability: Capability | None,
     barred: Mapping[str, str] = MappingProxyType({}),
 ) -> Plan:
-    """`barred` gives the stages that must not be picked, each with the reason."""
+    """Make a plan. `barred` gives the stages that must not be picked, each with the reason."""
     q, k, v, tables, captured = _metas(described)
     batch = shapes.check(q, k, v, tables)
     capability = capability or capability_of(q.device)
@@ -204,7 +204,10 @@ def _make(
 
 @functools.lru_cache(maxsize=1024)
 def _to_run(described: tuple[Any, ...], v_by_key: bool, options: Options, backward: bool) -> Plan:
-    """A stage that the caller names is taken on trust. So is one that launches nothing."""
+    """Plan a call, passing over kernels that fail their check on this card.
+
+    A stage that the caller names is taken on trust. So is one that launches nothing.
+    """
     barred: dict[str, str] = {}
     while True:
         planned = _make(described, v_by_key, options, backward, None, barred)
@@ -234,7 +237,7 @@ def _stages(
     backward: bool,
     barred: Mapping[str, str],
 ) -> tuple[ladder.Stage, ladder.Stage | None]:
-    """Those whose kernels run. A backward that is named is checked even if it is not wanted."""
+    """The stages whose kernels run. A named backward is checked even if it is not wanted."""
 
     def choose(name: str | None, backward: bool) -> ladder.Stage:
         wanted = needs.for_direction(backward)

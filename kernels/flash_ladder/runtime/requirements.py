@@ -43,13 +43,13 @@ def needs_of(
 def known_lengths(
     q: Meta, k: Meta, tables: dict[str, Meta], cache: Serving | None
 ) -> dict[str, int]:
-    """Those of the sides whose sequences are all as long as their tensor allows."""
+    """The lengths that the host knows: of q or k, if no table can make its sequences shorter."""
     whole = {"q": q.shape[-3], "k": cache.capacity if cache else k.shape[-3]}
     return {s: n for s, n in whole.items() if not {f"cu_seqlens_{s}", f"seqused_{s}"} & set(tables)}
 
 
 def packs_heads(stage: ladder.Stage, q: Meta, k: Meta) -> bool:
-    """Whether short, dense queries go to the ragged kernel, whose tiles hold a group's heads."""
+    """Whether short, dense queries should go to the varlen kernel, which has PackGQA."""
     is_short = q.shape[-3] <= _FEW_ROWS and q.shape[:-1].numel() < shapes.MOST_ROWS
     return is_short and q.shape[-2] > k.shape[-2] and stage.packs_heads
 
@@ -70,6 +70,6 @@ def forward_traits(
 
 
 def backward_traits(stage: ladder.Stage, needs: ladder.Needs, varlen: bool) -> dict[str, bool]:
-    """The host sees to the sink's gradient, from the statistics."""
+    """The traits of a backward. It needs no sink: the host computes that gradient itself."""
     named = needs.for_direction(backward=True).options & TRAITS.keys() - {"sink"}
     return dict.fromkeys(named, True) | {"varlen": varlen, "accumulate": not stage.is_split}

@@ -1,4 +1,4 @@
-"""The host's half of sharing out a serving call. The device's half is `sm120.work`.
+"""Choose a serving call's split-KV on the host. The device's half is `sm120.work`.
 
 Only shapes are used, never lengths, so one captured CUDA graph serves a cache as it grows.
 """
@@ -13,7 +13,7 @@ from flash_ladder.runtime.options import MOST_SPLITS
 from flash_ladder.runtime.shapes import MOST_ROWS, Meta
 
 _TILE_Q = 64
-_LEAST_KEYS = 256  # that are worth a split of their own, or teams
+_LEAST_KEYS = 256  # the fewest keys that are worth a split of their own, or teams
 _LEAST_STEPS = 8
 
 
@@ -30,17 +30,17 @@ class Parts(NamedTuple):
 @dataclass(frozen=True)
 class Serving:
     pages: int
-    """For each sequence, or 0 with no page table."""
+    """How many pages each sequence has, or 0 with no page table."""
     page_shift: int
     capacity: int
     sequences: int
     heads_kv: int
     rows: int
-    """In a typical sequence, with a row for each head of a group."""
+    """The packed rows of a typical sequence: one for each query and each head of a GQA group."""
     keys: int
-    """The most that a typical sequence can have."""
+    """The most keys that a typical sequence can have."""
     num_splits: int
-    """The caller's, or 0."""
+    """The caller's number of splits, or 0 to choose one here."""
 
     @staticmethod
     def of(q: Meta, k: Meta, tables: dict[str, Meta], batch: int, num_splits: int) -> "Serving":

@@ -29,7 +29,7 @@ def check_kinds(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 def check(q: Meta, k: Meta, v: Meta, tables: dict[str, Meta]) -> int:
-    """Returns how many sequences there are."""
+    """Raise unless the tensors and tables fit together. Returns how many sequences there are."""
     for name, tensor in {"k": k, "v": v, **tables}.items():
         if tensor.device != q.device:
             raise ValueError(f"{name} is on {tensor.device} but q is on {q.device}: use one device")
@@ -74,7 +74,7 @@ def check(q: Meta, k: Meta, v: Meta, tables: dict[str, Meta]) -> int:
 def check_captured(
     program: Program, captured: list[Meta], q: Meta, lengths: dict[str, int], batch: int
 ) -> None:
-    """The mods' tensors, and a block mask against the `lengths` that the host knows."""
+    """Check the mods' tensors, and a block mask against the `lengths` that the host knows."""
     for tensor in captured:
         if tensor.device != q.device:
             raise ValueError(f"a mod or block_mask is on {tensor.device} but q is on {q.device}")
@@ -129,7 +129,7 @@ def _sequences(side: str, tensor: Meta, tables: dict[str, Meta]) -> int:
         raise ValueError(f"cu_seqlens_{side} is empty: it needs batch + 1 entries, from 0")
     if used and used.shape[0] != batch:
         raise ValueError(f"seqused_{side} has {used.shape[0]} entries for {batch} sequences")
-    # Ragged kernels number the rows of all sequences together.
+    # Varlen kernels number the rows of all sequences together.
     rows = tensor.shape[-3] * (batch if tables.keys() & set(VARLEN) and not offsets else 1)
     if rows >= MOST_ROWS:
         raise ValueError(f"{side} has {rows} rows, and must have under {MOST_ROWS}")

@@ -12,7 +12,7 @@ ROOM = 256 * 1024
 
 
 def rows(tensor: Tensor, width: int | None = None) -> Tensor:
-    """With a batch mode, and with rows that are contiguous, `width` long, and on 16 bytes."""
+    """The tensor with a batch mode, and with contiguous rows, `width` long and 16-byte aligned."""
     if tensor.ndim == 3:
         tensor = tensor[None]
     if width is not None and tensor.shape[-1] < width:
@@ -26,14 +26,14 @@ def _suits(tensor: Tensor) -> bool:
 
 
 def table(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """With its last mode contiguous. Booleans become bytes."""
+    """The tensor with its last mode contiguous. Booleans become bytes."""
     if tensor.stride(-1) != 1 or dtype not in (None, tensor.dtype):
         tensor = tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
     return tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor
 
 
 def indices(table: Tensor) -> Tensor:
-    """Contiguous int32. An int64 that does not fit stays out of range, and does not wrap round."""
+    """A table as contiguous int32. An int64 that does not fit stays out of range, unwrapped."""
     if table.dtype == torch.int64:
         table = table.clamp(-(2**31), 2**31 - 1).int()
     return table.contiguous()

@@ -10,7 +10,7 @@ from flash_ladder.runtime.options import NO_TABLES, unflatten
 
 
 def vmap_rule(operator: Callable[..., Sequence[Tensor]], batched: int) -> Callable[..., Any]:
-    """For an operator whose first `batched` arguments, and its results, start with a batch mode."""
+    """A rule for an operator whose results, and first `batched` arguments, have a batch mode."""
 
     def rule(info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
         size, given = info.batch_size, list(zip(arguments, dims, strict=False))
@@ -39,7 +39,7 @@ def _sample(argument: Any, dim: Any, index: int) -> Any:
 
 
 def _in_front(tensor: Any, dim: int | None, size: int) -> Any:
-    """With the mapped mode first. A tensor that has none is repeated."""
+    """The tensor with its mapped mode first. One that has none is repeated."""
     if tensor is None:
         return None
     return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)

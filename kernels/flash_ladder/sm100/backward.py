@@ -1,4 +1,4 @@
-"""The tensor maps of `sm100_bwd`, and where each of its tiles starts."""
+"""The tensor maps of `sm100_bwd`, and the tile coordinates that they take."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ from flash_ladder.hardware.scalars import TileCoord
 @dataclass(frozen=True)
 class Maps(backward_maps.Maps):
     def open(self, cfg: Config) -> list[Channel]:
-        """The resident `(K, V)`, the streamed `(Q, statistics)`, and the streamed dO."""
+        """Three channels: the resident `(K, V)`, and the streamed `(Q, statistics)` and dO."""
         streams = ([self.K, self.V], 1), ([self.Q, self.statistics], 2), ([self.dO], cfg.slots)
         return Channel.open_all(*streams, consumer_warps=1)
 

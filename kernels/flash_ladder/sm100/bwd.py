@@ -1,8 +1,9 @@
 """sm100_bwd: load, MMA, compute and reduce warps, with every accumulator in TMEM.
 
 A CTA keeps 128 keys and streams queries past them, 128 at a time. As on Hopper, they come in an
-order that suits L2 (`by_head`), and S, P, dP and dS are transposed: keys by queries. One warp
-issues all five GEMMs, in an order that gives each of the other roles something to work under:
+order that suits L2 (`features.gqa_order`), and S, P, dP and dS are transposed: keys by queries. The
+MMA warp issues all five GEMMs, in an order that overlaps them with the compute warps and the dQ
+reduce warps:
 
     tensor cores    | dV | dP | S' | dQ | dK | dV' | dP' |          ' = the next step
     compute                   | dS |   P'    |           | dS' |
@@ -51,7 +52,7 @@ from flash_ladder.sm100.tensor_cores import TensorCores
 
 # Warps 0 to 7 compute. The last two warps are idle.
 REDUCE, MMA, LOAD, WARPS = 8, 12, 13, 16
-# For each thread of a warpgroup. The four warpgroups have 512 between them.
+# Registers for each thread of a warpgroup. The four warpgroups have 512 between them.
 COMPUTE_REGISTERS, OTHER_REGISTERS = 152, 104
 
 
@@ -65,7 +66,7 @@ class Shared:
     dO: Channel
     dS: cute.Tensor
     staging: cute.Tensor
-    """`(lane, register, reduce warp)`: 16 rows of dQ on their way out, in fragment order."""
+    """The staging buffer, `(lane, register, reduce warp)`: 16 rows of dQ, in fragment order."""
     S: cute.Tensor
     P: cute.Tensor
     dP: cute.Tensor
@@ -125,6 +126,7 @@ def kernel(
 
 @cute.jit
 def load_warp(cfg: Config, shared: Shared, tile: KeyTile) -> None:
+    """The load warp: have TMA load K and V once, and then each step's Q, statistics and dO."""
     keys, q_blocks = (
         backward.coord(cfg, tile.k, tile.key, tile.head_kv),
         tile.block_range(cfg.tile_q),
@@ -139,6 +141,7 @@ def load_warp(cfg: Config, shared: Shared, tile: KeyTile) -> None:
 
 @cute.jit
 def mma_warp(shared: Shared, steps: Int32) -> None:
+    """The MMA warp: issue each step's five GEMMs, as soon as their operands are ready."""
     cores, queries = shared.cores, shared.queries
     K, V = shared.keys.wait_all(0)
     cores.gemm(shared.S, K, queries.wait(0))
@@ -172,7 +175,7 @@ def mma_warp(shared: Shared, steps: Int32) -> None:
 def compute_warp(
     cfg: Config, problem: Backward, shared: Shared, tile: KeyTile, row_block: Int32
 ) -> None:
-    """One warp makes P and dS for 16 keys, and at the end writes their dK and dV."""
+    """A compute warp: make P and dS for 16 keys, and at the end write their dK and dV."""
     cores, scores, q_blocks = shared.cores, problem.scores, tile.block_range(cfg.tile_q)
     key = tile.key + WARP_ROWS * row_block
     tiles = shared.S, shared.P, shared.dP, shared.dS, shared.dK, shared.dV
@@ -206,7 +209,7 @@ def compute_warp(
 
 @cute.jit
 def reduce_warp(cfg: Config, problem: Backward, shared: Shared, tile: KeyTile, warp: Int32) -> None:
-    """One warp takes 32 rows of each dQ out of TMEM, and has TMA add them in global memory."""
+    """A dQ reduce warp: take 32 rows of each dQ out of TMEM, and have TMA add them to dQ's sum."""
     q_blocks, staging = tile.block_range(cfg.tile_q), shared.staging[None, None, warp]
     for step in cutlass.range(q_blocks.count, unroll=1):
         first_row, head = q_blocks.at(step)
@@ -219,7 +222,7 @@ def reduce_warp(cfg: Config, problem: Backward, shared: Shared, tile: KeyTile, w
 
             row = first_row + WARP_ROWS * row_block
             if row < tile.q.length:
-                tma.wait_for_stores()  # the last add may still be reading the patch
+                tma.wait_for_stores()  # the last add may still be reading the staging buffer
                 cute.autovec_copy(fragments.flat(dQ), staging[cute.arch.lane_idx(), None])
                 tma.publish()  # TMA reads through the async proxy, and our stores did not
                 tma.add(staging, problem.dQ.at(tile.q, row, head).toint(), cute.size(staging))

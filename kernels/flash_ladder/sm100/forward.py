@@ -27,14 +27,14 @@ class Maps:
         return Maps(*(maker.for_loads(tensor, (LANES, cfg.width)) for tensor in tensors))
 
     def open(self, cfg: Config) -> list[Channel]:
-        """Only MMAs read these tiles, so one `commit` empties a slot."""
+        """The channels of Q, K and V. Only MMAs read them, so one `commit` empties a slot."""
         streams = ([self.Q], cfg.tile_q // LANES), ([self.K], cfg.slots), ([self.V], cfg.slots)
         return Channel.open_all(*streams, consumer_warps=1)
 
 
 @cute.jit
 def rescale(cores: TensorCores, O: cute.Tensor, row_scale: cute.Tensor) -> None:
-    """Multiply a band of O's rows, which means out of TMEM and back, 16 registers at a time."""
+    """Rescale 16 rows of O. They go out of TMEM and back, 16 registers at a time."""
     for across in cutlass.range(O.shape[1] // 32, unroll=1):
         block = cute.local_tile(O, (WARP_ROWS, 32), (0, across))
         part = cores.load(block)

@@ -1,17 +1,18 @@
 """sm100_fwd: load, MMA, softmax and correction warps; two Q tiles in flight; P fed from TMEM.
 
-An MMA needs only one thread, so a warp of its own issues them all, and keeps the tensor cores busy
-with one Q tile while softmax works on the other:
+An MMA needs only one thread, so one MMA warp issues them all. It keeps the tensor cores busy with
+one Q tile while the softmax warps work on the other:
 
     tensor cores    | S0 | S1 | S0' |  P0 V  | S1' |  P1 V  |          ' = the next step
     softmax 0            |  S0 to P0 |  S0' to P0'  |
     softmax 1                 |    S1 to P1     |  S1' to P1'  |
 
-Softmax takes all of S into registers at once, so the two tiles can take turns with one S. P goes
-back to TMEM, from where an MMA takes it with no trip through shared memory.
+Softmax takes all of S into registers at once, so the two tiles can share one S in TMEM. P goes back
+to TMEM, from where an MMA takes it with no trip through shared memory.
 
-A row's maximum is raised only when it has fallen far behind (`Config.rescale_threshold`). When that happens,
-the correction warpgroup rescales O, while softmax goes on to the next step.
+A row's maximum is raised only when a score passes it by more than the rescale threshold
+(`Config.rescale_threshold`). When that happens, the correction warpgroup rescales O, while softmax
+goes on to the next step.
 
 The cost: 16 warps, and 256 queries a CTA, so short sequences leave much of it idle. And a CTA takes
 one tile, so nothing runs under its first loads or its last stores.
@@ -22,7 +23,7 @@ one tile, so nothing runs under its first loads or its last stores.
     and for each Q tile:
     S ready          the tensor cores              softmax          loading S
     S read           softmax                       the MMA warp     overwriting S
-    shrink ready     softmax                       correction       reading the rows' factors
+    scale ready      softmax                       correction       reading the rows' factors
     P and O ready    softmax and correction        the MMA warp     O += P V
     PV done          the tensor cores              softmax and      overwriting P and the factors;
                                                    correction       loading O
@@ -52,7 +53,7 @@ from flash_ladder.sm100.tmem_map import LANES
 
 # Warps 0 to 7 do softmax, four for each Q tile. The last two warps are idle.
 CORRECTION, MMA, LOAD, WARPS = 8, 12, 13, 16
-# For each thread of a warpgroup. The four warpgroups have 512 between them.
+# Registers for each thread of a warpgroup. The four warpgroups have 512 between them.
 SOFTMAX_REGISTERS, OTHER_REGISTERS = 216, 40
 
 
@@ -65,7 +66,7 @@ class Shared:
     K: Channel
     V: Channel
     row_scale: cute.Tensor
-    """`(2, lane, row_block, Q tile)`: a thread's factors, for its counterpart in correction."""
+    """`(2, lane, row_block, Q tile)`: rescale factors, from a softmax to a correction thread."""
     S: cute.Tensor
     P: cute.Tensor
     O: cute.Tensor
@@ -118,6 +119,7 @@ def kernel(
 
 @cute.jit
 def load_warp(cfg: Config, shared: Shared, tile: QueryTile) -> None:
+    """The load warp: have TMA load the two Q tiles, and then each step's K and V."""
     keys, ragged_maps = tile.block_range(cfg.tile_k), varlen.maps(cfg)
     for i in cutlass.range_constexpr(2):
         shared.Q.load(i, ragged_maps.coord(tile.q, tile.row + LANES * i, tile.head))
@@ -129,6 +131,7 @@ def load_warp(cfg: Config, shared: Shared, tile: QueryTile) -> None:
 
 @cute.jit
 def mma_warp(shared: Shared, steps: Int32) -> None:
+    """The MMA warp: issue every GEMM of both Q tiles, with S one step ahead of P V."""
     for i in cutlass.range_constexpr(2):
         issue_S(shared, i, Int32(0))
     for step in cutlass.range(steps, unroll=1):
@@ -161,7 +164,7 @@ def issue_PV(shared: Shared, i: int, step: Int32) -> None:
 def softmax_warp(
     cfg: Config, problem: Forward, shared: Shared, tile: QueryTile, i: Int32, warp: Int32
 ) -> None:
-    """One warp's softmax, on its two bands of 16 rows in Q tile `i`."""
+    """A softmax warp: turn S into P for two blocks of 16 rows of Q tile `i`, then store their O."""
     cores, keys, lane = shared.cores, tile.block_range(cfg.tile_k), cute.arch.lane_idx()
     row_blocks = [2 * warp, 2 * warp + 1]
     rows = [tile.row + LANES * i + WARP_ROWS * row_block for row_block in row_blocks]
@@ -193,7 +196,7 @@ def softmax_warp(
 
 @cute.jit
 def correction_warp(shared: Shared, steps: Int32, warp: Int32) -> None:
-    """One warp keeps its two bands of both O tiles in step with their maxima."""
+    """A correction warp: rescale its 32 rows of both O tiles whenever their maxima have risen."""
     row_scale, lane = cute.make_rmem_tensor(2, Float32), cute.arch.lane_idx()
     for n in cutlass.range(2 * steps, unroll=1):
         step, i = n >> 1, n & 1

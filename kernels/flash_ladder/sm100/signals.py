@@ -1,4 +1,4 @@
-"""An mbarrier that says one thing, once in every step, such as "S is ready"."""
+"""A signal: an mbarrier that completes once a step, to say one thing such as "S is ready"."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from cutlass import Int32, Int64, cute
 from cutlass.memory import SmemAllocator
 
 BY_MMA = 1
-"""A `commit` counts as one arrival."""
+"""The arrivals of a signal that the tensor cores give: a `commit` counts as one."""
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Signal:
     @staticmethod
     @cute.jit
     def open(arrivals: int, count: int = 1) -> "Signal":
-        """`count` of them, side by side. Open the channels later: their fence covers these."""
+        """Allocate `count` signals. Open the channels after them: their fence covers these too."""
         barriers = SmemAllocator().allocate_array(Int64, count, byte_alignment=8)
         if cute.arch.thread_idx()[0] == 0:
             for i in cutlass.range_constexpr(count):
@@ -29,13 +29,13 @@ class Signal:
 
     @cute.jit
     def arrive(self) -> None:
-        """One warp, as one arrival."""
+        """One warp: arrive once, on behalf of all its lanes."""
         cute.arch.sync_warp()
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive(self.barrier)
 
     def wait(self, step: Int32 | int) -> None:
-        """Until it has been given for `step`. Step -1 counts as given from the start.
+        """Wait until the signal has been given for `step`. Step -1 counts as given from the start.
 
         An mbarrier remembers only whether it has completed an odd number of times. So the next
         step's signal must not be able to overtake this wait.

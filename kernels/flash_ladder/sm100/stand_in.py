@@ -21,6 +21,8 @@ from flash_ladder.sm100.tmem_map import COLUMNS, LANES
 
 @dataclass(frozen=True)
 class StandIn:
+    """Has the methods of `hardware.tcgen05.Tcgen05`, with global memory in place of TMEM."""
+
     memory: cute.Tensor
 
     @staticmethod

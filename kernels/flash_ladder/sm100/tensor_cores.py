@@ -1,4 +1,4 @@
-"""Open the tensor cores, real or stand-in, and lay a stage's map over their memory."""
+"""Choose tcgen05 or its stand-in, allocate TMEM, and cut it into the tiles of a stage's map."""
 
 from cutlass import Int32, Int64, cute
 
@@ -13,19 +13,19 @@ TensorCores = Tcgen05 | StandIn
 def allocate(
     cfg: Config, layout: TmemMap, scratch: Int64
 ) -> tuple[TensorCores, dict[str, cute.Tensor]]:
-    """Every thread of the CTA. Returns the map's tiles too, by name."""
+    """Allocate TMEM, and return the tensor cores and the map's tiles. Every thread calls this."""
     kind = StandIn if cfg.spec.arch == "sm_90a" else Tcgen05
     cores = kind.allocate(layout.allocation, scratch)
     return cores, {region.name: _tiles(cores.memory, region) for region in layout.regions}
 
 
 def row_block_of(warp: Int32) -> Int32:
-    """The 16 rows that each of eight warps takes. Warps w and w + 4 reach the same 32."""
+    """Which 16 rows each of eight warps takes. Warps w and w + 4 can reach the same 32 in TMEM."""
     return 2 * (warp & 3) + (warp >> 2)
 
 
 def _tiles(memory: cute.Tensor, region: Region) -> cute.Tensor:
-    """`(128, columns)`, or `(128, columns, count)` if there are several.
+    """A region as a tensor: `(128, columns)`, or `(128, columns, count)` if it has several tiles.
 
     A 16-bit tile too is given by its columns, each of which holds two of its elements.
     """

@@ -1,4 +1,4 @@
-"""Tile shapes for SM100. An MMA is 128 rows tall, and softmax works on bands of 16 of them."""
+"""Tile shapes for SM100. An MMA is 128 rows tall, and softmax works on blocks of 16 of them."""
 
 from flash_ladder.abi import Spec
 from flash_ladder.common.config import Config
@@ -14,5 +14,5 @@ def forward(spec: Spec) -> Config:
 
 
 def backward(spec: Spec) -> Config:
-    """`slots` is for dO. Q is needed a step longer, and always has two."""
+    """`sm100_bwd`'s tiles. `slots` is for dO: Q is needed a step longer, and always has two."""
     return Config(spec, tile_q=128, tile_k=128, slots=128 // spec.head_dim)

@@ -14,15 +14,17 @@ COLUMNS = 512
 
 @dataclass(frozen=True)
 class Region:
+    """A named range of TMEM's columns, which starts at column `first`."""
+
     name: str
     first: int
     width: int
-    """In elements. Those of 16 bits lie two to a column."""
+    """A tile's width in elements. Those of 16 bits lie two to a column."""
     bits: int = 32
     count: int = 1
     """How many such tiles lie side by side."""
     over: str | None = None
-    """The region whose columns this one takes turns with."""
+    """The region whose columns this one reuses, at other times."""
 
     @property
     def columns(self) -> range:
@@ -45,12 +47,12 @@ class TmemMap:
 
     @property
     def allocation(self) -> int:
-        """Columns are allocated in powers of two, from 32 up."""
+        """How many columns to allocate, which must be a power of two from 32 up."""
         end = max(region.columns.stop for region in self.regions)
         return max(32, 1 << (end - 1).bit_length())
 
     def __str__(self) -> str:
-        """A line for each region, and a character for every 8 columns."""
+        """Draw the map, with a line for each region and a character for every 8 columns."""
         lines = ["   " + "".join(f"{c:<16}" for c in range(0, COLUMNS, 128)) + str(COLUMNS)]
         for region in self.regions:
             tile = "[" + "=" * (len(region.columns) // region.count // 8 - 2) + "]"
@@ -59,18 +61,18 @@ class TmemMap:
 
 
 def one_tile(dim: int) -> TmemMap:
-    """For `sm100_fwd_tcgen05`."""
+    """The map of `sm100_fwd_tcgen05`: one S and one O."""
     return TmemMap((Region("S", 0, 128), Region("O", 128, dim)))
 
 
 def forward(dim: int) -> TmemMap:
-    """Each of the two Q tiles has its own P and O. They take turns with one S."""
+    """The map of `sm100_fwd`. Each of the two Q tiles has its own P and O, and they share one S."""
     S = Region("S", 0, 128)
     return TmemMap((S, Region("P", 128, 128, bits=16, count=2), Region("O", 256, dim, count=2)))
 
 
 def backward(dim: int) -> TmemMap:
-    """dK and dV stay for the whole loop, which leaves two places for the other four."""
+    """The map of `sm100_bwd`. dK and dV stay throughout, so P reuses S, and dQ reuses dP."""
     return TmemMap(
         (
             Region("S", 0, 128),

@@ -1,7 +1,8 @@
-"""K and V on their way from the cache to the consumers, in blocks of 16 keys.
+"""The producer warp of the serving stages: it loads the KV cache, in blocks of 16 keys.
 
 No block straddles two pages, so TMA can fetch each from wherever the page table says. A cache with
-no pages is read in the same way. Either kind stops at the sequence's end (`sm90.clipping`).
+no pages is read in the same way. In both, a ragged tensor map stops at the sequence's end
+(`features.varlen`).
 """
 
 from dataclasses import dataclass
@@ -36,7 +37,7 @@ class Maps:
         return Maps(tiles(problem.forward.K), tiles(problem.forward.V))
 
     def open(self, cfg: Config, work: Work) -> Channel:
-        """A slot holds a tile of K and one of V. One team empties it."""
+        """Open the channel. A slot holds a tile each of K and V, which one team of warps reads."""
         # A team that shared a slot would miss some of its laps, and mistake one for another.
         assert cfg.slots % CONSUMERS == 0
         stream = [self.K, self.V], cfg.slots
@@ -45,7 +46,7 @@ class Maps:
 
 @dataclass(frozen=True)
 class Located:
-    """A tile of keys, of which each lane has found one block. K and V lie in the same places."""
+    """A `Gatherable` tile of K or V, in which each lane has already looked up one block."""
 
     coord: TileCoord
     is_missing: Boolean
@@ -56,7 +57,7 @@ class Located:
 
 @cute.jit
 def locate(problem: Serving, work: Work, key: Int32) -> Located:
-    """The block that starts at `key`."""
+    """Look up the block of 16 keys that starts at `key`. It lies in the same place in K and V."""
     entry, start = work.k.batch, work.k.start
     end = end_of_block(key, work.mask.low, work.k.length)
     if problem.page_table.address != 0:
@@ -73,7 +74,7 @@ def locate(problem: Serving, work: Work, key: Int32) -> Located:
 
 @cute.jit
 def produce(problem: Serving, work: Work, channel: Channel) -> None:
-    """The producer warp's whole life. It reads the page table before it waits for a slot."""
+    """The producer warp's loop. It reads the page table before it waits for a slot."""
     mine = cutlass.min(BLOCK * cute.arch.lane_idx(), work.keys.size - BLOCK)
     for step in cutlass.range(work.keys.count, unroll=1):
         tile = locate(problem, work, work.keys.start(step) + mine)
@@ -81,7 +82,7 @@ def produce(problem: Serving, work: Work, channel: Channel) -> None:
 
 
 def wait(channel: Channel, step: Int32) -> list[list[cute.Tensor]]:
-    """That step's blocks of K, and of V."""
+    """Wait for that step's tiles, and return the 16-key blocks of K and those of V."""
     return [
         [rows_of(tile, BLOCK, b) for b in range(cute.size(tile, mode=[0]) // BLOCK)]
         for tile in channel.wait_all(step)

@@ -18,16 +18,17 @@ _TOP = 14  # Q is brought up to this power of two. fp16 ends just below 2 ** 16.
 
 
 def ones() -> cute.Tensor:
-    """A factor for each of a thread's two rows."""
+    """A scale factor of 1 for each of a thread's two rows."""
     scales = cute.make_rmem_tensor(2, Float32)
     scales.fill(1.0)
     return scales
 
 
 def in_fp16(Q: cute.Tensor) -> tuple[cute.Tensor, cute.Tensor]:
-    """Q with each row's largest element brought to 2 ** 14, and the powers of two that undo that.
+    """Convert Q to fp16. Returns it, and for each row the power of two that undoes its scaling.
 
-    A bf16 has fewer digits than an fp16, so only what is 2 ** 31 times smaller than that loses any.
+    A bf16 row is scaled so that its largest element is about 2 ** 14. A bf16 has fewer digits than
+    an fp16, so only elements that are 2 ** 31 times smaller than that lose any.
     """
     scales = ones()
     if Q.element_type is Float16:
@@ -46,7 +47,7 @@ def in_fp16(Q: cute.Tensor) -> tuple[cute.Tensor, cute.Tensor]:
 
 
 def _pairs(fragment: cute.Tensor) -> cute.Tensor:
-    """As words. Handled one by one, 16-bit numbers would take a register each."""
+    """View a 16-bit fragment as 32-bit words. Singly, its numbers would take a register each."""
     first = cute.recast_ptr(fragment.iterator, dtype=Int32)
     return cute.make_tensor(first, (2, cute.size(fragment) // 4))
 
@@ -62,7 +63,7 @@ def _scaled_to_fp16(pair: Int32, factor: Float32) -> Int32:
 
 
 def add_QK(S: cute.Tensor, Q: cute.Tensor, K: cute.Tensor) -> None:
-    """`S += Q @ K.T`, for one block."""
+    """`S += Q @ K.T`, for one block of 16 keys."""
     for chunk in range(fragments.tile_shape(Q)[1] // 32):
         words = fp8.keys(K, chunk)
         for half in range(2):
@@ -71,7 +72,7 @@ def add_QK(S: cute.Tensor, Q: cute.Tensor, K: cute.Tensor) -> None:
 
 
 def add_PV(O: cute.Tensor, P: cute.Tensor, V: cute.Tensor) -> None:
-    """`O += P @ V`, likewise. See `fp8.in_order`."""
+    """`O += P @ V`, for one block of 16 keys. O's columns are out of order until `fp8.in_order`."""
     for chunk in range(fragments.tile_shape(O)[1] // 32):
         words = fp8.values(V, chunk)
         for half in range(2):
@@ -80,7 +81,7 @@ def add_PV(O: cute.Tensor, P: cute.Tensor, V: cute.Tensor) -> None:
 
 
 def _widened(words: list[Int32]) -> cute.Tensor:
-    """Exact: every e4m3 number is an fp16 one."""
+    """Convert eight e4m3 to fp16, which is exact."""
     narrow, wide = cute.make_rmem_tensor(2, Int32), cute.make_rmem_tensor(((2, 2), 2), Float16)
     narrow[0], narrow[1] = words
     fragments.flat(wide).store(cute.recast_tensor(narrow, Float8E4M3FN).load().to(Float16))
@@ -88,6 +89,6 @@ def _widened(words: list[Int32]) -> cute.Tensor:
 
 
 def _mma(D: cute.Tensor, A: cute.Tensor, b: cute.Tensor) -> None:
-    """16 by 16 by 16."""
+    """`D += A @ b` on registers, 16 by 16 by 16."""
     d = cute.make_tensor(D.iterator, ((2, 2), 1, 2))
     cute.gemm(copy.warp_mma(A.element_type), d, copy.as_operand(A)[None, None, 0], b, d)

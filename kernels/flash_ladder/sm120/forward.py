@@ -1,7 +1,8 @@
-"""What the serving stages share: the launch, Q's way into registers, and O's way out.
+"""What the serving stages share: the launch, loading Q into registers, and the epilogue.
 
-The rows of a tile come from several heads, which TMA cannot describe. So each thread moves its own
-part of two rows, in *runs* of neighbouring columns: 2 as the MMA deals them, or 4 beside e4m3.
+With PackGQA the rows of a tile come from several heads, which TMA cannot describe. So each thread
+moves its own part of two rows, in *runs* of adjacent columns: 2 as in any fragment, or 4 with an
+e4m3 cache.
 """
 
 import math
@@ -25,7 +26,10 @@ THREADS = 32 * (CONSUMERS + 1)
 
 
 def launch(kernel: Any, cfg: Config, problem: Serving, stream: CUstream) -> None:
-    """Where shared memory has room for two CTAs, the registers must be made to suffice too."""
+    """Launch a stage's kernel, and then the split-KV combine kernel.
+
+    Where shared memory has room for two CTAs on an SM, registers are capped so that two fit too.
+    """
     has_room = cards.shared_limit(cfg.spec.arch) >= 2 * 99 * 1024
     kernel(cfg, problem, Maps.of(problem, cfg)).launch(
         grid=Work.ctas(cfg, problem),
@@ -39,7 +43,7 @@ def launch(kernel: Any, cfg: Config, problem: Serving, stream: CUstream) -> None
 
 @cute.jit
 def load_Q(cfg: Config, problem: Serving, work: Work, run: cutlass.Constexpr[int]) -> cute.Tensor:
-    """A warp's rows, with zeros where Q has none."""
+    """Load a warp's 16 rows of Q into a fragment, with zeros wherever it lies outside Q."""
     Q = fragments.allocate(cfg.width, cfg.dtype)
     for r in cutlass.range_constexpr(2):
         token, head = work.token_and_head(r)
@@ -54,7 +58,11 @@ def load_Q(cfg: Config, problem: Serving, work: Work, run: cutlass.Constexpr[int
 
 
 def start_on_e4m3(problem: Serving, work: Work, row_scales: cute.Tensor) -> Softmax:
-    """The scale and K's descale join `row_scales`, which the caller must apply to each S."""
+    """Start the softmax for an e4m3 cache.
+
+    The scale and K's descale are multiplied into `row_scales`, which the caller must apply to each
+    S.
+    """
     scores = problem.forward.scores
     descale = problem.k_descale.factor(work.sequence, work.head_kv)
     fragments.scale(row_scales, scores.scale * descale)
@@ -65,7 +73,7 @@ def start_on_e4m3(problem: Serving, work: Work, row_scales: cute.Tensor) -> Soft
 def store(
     problem: Serving, work: Work, softmax: Softmax, O: cute.Tensor, run: cutlass.Constexpr[int]
 ) -> None:
-    """Finish the softmax, and write a warp's rows: the result, or its part of one."""
+    """Finish the softmax, and write a warp's rows of O and LSE, or its split's partial results."""
     bad_tables.check_key_length(problem.forward.shape, work.sequence, work.k, softmax)
     if cutlass.const_expr(problem.forward.sink is not None):
         _add_sinks(problem.forward.sink, work, softmax, O)
@@ -91,7 +99,7 @@ def store(
 
 @cute.jit
 def _add_sinks(sink: cute.Tensor, work: Work, softmax: Softmax, O: cute.Tensor) -> None:
-    """Each row has its own head's. Only the first part takes it, so that it counts once."""
+    """Add to each row its own head's sink. Only the first part does, so that it counts once."""
     state = softmax.row_max, softmax.row_sum, softmax.row_scale
     for r in cutlass.range_constexpr(2):
         logit = Float32(-math.inf)
@@ -102,7 +110,7 @@ def _add_sinks(sink: cute.Tensor, work: Work, softmax: Softmax, O: cute.Tensor) 
 
 
 def _row(tensor: cute.Tensor, r: int) -> cute.Tensor:
-    """Row `r` of a vector or a matrix, as one of a single row."""
+    """View row `r` of a vector or a matrix as a tensor that has that single row."""
     if cute.rank(tensor) == 1:
         return cute.make_tensor(tensor.iterator + r, 1)
     row = tensor[r, None]
@@ -111,6 +119,6 @@ def _row(tensor: cute.Tensor, r: int) -> cute.Tensor:
 
 @cute.jit
 def _write_once(value: Float32, vector: cute.Tensor, token: Int32) -> None:
-    """All four lanes of a quad have it."""
+    """Write a value that all four lanes of a quad hold, from the first of them."""
     if fragments.first_column() == 0:
         vector[token] = value

@@ -4,9 +4,10 @@ These cards have Hopper's TMA but only Ampere's MMA, so this is `sm80_fwd`'s ari
 `sm90_fwd_specialized`'s producer. It is shaped for serving, where a few queries meet a long cache
 and the time goes into reading that cache:
 
-- the heads of a group share a tile, so that K and V are read once (`work`);
-- the keys are split among CTAs and warps, so that every SM has some to read (`work`, `combine`);
-- TMA fetches 16 keys at a time, each block from its own page (`cache`).
+- PackGQA: the heads of a group share a tile, so that K and V are read once (`sm120.work`);
+- split-KV: CTAs and teams of warps share out the keys, so that every SM has some to read
+  (`sm120.work`, `features.split_kv`);
+- paged KV: TMA fetches 16 keys at a time, each block from its own page (`sm120.cache`).
 
 The cost: a second kernel to merge the splits, and tiles that are small for a long prompt.
 

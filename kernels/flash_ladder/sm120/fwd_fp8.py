@@ -1,8 +1,8 @@
 """sm120_fwd_fp8: an e4m3 KV cache, widened to 16 bits in registers.
 
 Decoding is bound by the bytes of the cache, so halving them is the largest step left. K and V stay
-in e4m3 all the way through shared memory, and are widened just before each MMA (`e4m3`). That is
-exact, so the only error is the one that was made when the cache was written.
+in e4m3 all the way through shared memory, and are widened just before each MMA (`sm120.e4m3`). That
+is exact, so the only error is the one that was made when the cache was written.
 
 Each sequence and KV head has one descale for K and one for V. Neither touches the loop: K's joins
 the softmax scale, and V's the final division.

@@ -2,7 +2,7 @@
 
 If both operands are e4m3, the cache need not be widened, and an MMA sums twice as many products.
 But P spans far more than e4m3's range. So every 32 keys of a row get a power of two of their own,
-which the tensor core multiplies back in (`mx`).
+which the tensor core multiplies back in (`sm120.mx`).
 
 The cost: P, and Q with `quantize_q`, keep four significant bits. So this stage runs only by name.
 
@@ -75,10 +75,10 @@ def consume(cfg: Config, problem: Serving, work: Work, channel: Channel) -> None
 
 @cute.jit
 def _reweighted(O_and_sums: cute.Tensor, softmax: Softmax) -> cute.Tensor:
-    """O, scaled so that dividing by softmax's sums divides by those of the P that V really met.
+    """Scale O so that it ends up divided by the row sums of the quantized P, not the exact ones.
 
-    If a row's scores are nearly equal, all of its P round the same way. That would shift O by up
-    to 3%, and this cancels it. LSE keeps the exact sums.
+    If a row's scores are nearly equal, all of its P round the same way. That would shift O by up to
+    3%, and this cancels it. LSE keeps the exact sums.
     """
     width = softmax.cfg.width_v
     O, sums = columns_from(O_and_sums, 0, width), columns_from(O_and_sums, width, 8)

@@ -1,6 +1,6 @@
 """The block-scaled MMA: e4m3 by e4m3, with a power of two for every 32 elements of a row.
 
-Our left operands get real scales. The cache has none, so the right operand's are all 1.
+The left operand, Q or P, gets real scales. The KV cache has none, so the right operand's are all 1.
 """
 
 import functools
@@ -20,15 +20,16 @@ _FOUR_ONES = 0x38383838  # in e4m3
 
 
 class Block(NamedTuple):
-    """A thread's share of 16 rows by 32 columns."""
+    """A thread's share of a quantized block of 16 rows by 32 columns."""
 
     words: list[Int32]
     """Its first four columns of both rows, then its last four."""
     scales: list[Int32]
-    """One for each of its two rows."""
+    """A ue8m0 scale for each of its two rows."""
 
 
 def quantize(fragment: cute.Tensor) -> list[Block]:
+    """Quantize a fragment to e4m3, with a scale for every 32 columns of each row."""
     width = fragments.tile_shape(fragment)[1]
     return [_quantize(columns_from(fragment, column, 32)) for column in range(0, width, 32)]
 
@@ -80,7 +81,7 @@ def add_PV(cfg: Config, O: cute.Tensor, P: list[Block], V: list[cute.Tensor]) ->
 
 
 def _in_register(constant: int) -> Int32:
-    """An MMA takes no immediates."""
+    """Put a constant in a register, since an MMA takes no immediates."""
     return cute.arch.inline_ptx(
         f"mov.b32 {{$w0}}, {constant};", write_only_types=[Int32], has_side_effects=False
     )
@@ -101,10 +102,11 @@ def _mma(cfg: Config, D: cute.Tensor, a: Block, b: list[Int32]) -> None:
 
 
 def _block_scaled(a: Block, b: list[Int32], c: list[Float32]) -> list[Float32]:
-    """Each scale comes with `{byte, thread}` selectors (PTX ISA, "Block Scaling for mma.sync").
+    """`a @ b + c`, by the block-scaled `mma.sync`.
 
-    With {0, 0}, A's scales are the low bytes of lanes 0 and 1 of each quad, and B's of lane 0.
-    Lane 0 gives the quad's upper row and lane 1 the row 8 below, as in CUTLASS's `SFALayout`.
+    Each scale comes with `{byte, thread}` selectors (PTX ISA, "Block Scaling for mma.sync"). With
+    {0, 0}, A's scales are the low bytes of lanes 0 and 1 of each quad, and B's of lane 0. Lane 0
+    gives the quad's upper row and lane 1 the row 8 below, as in CUTLASS's SFALayout.
     """
     my_scale = Int32(cutlass.select_(cute.arch.lane_idx() & 1 == 1, a.scales[1], a.scales[0]))
     return cute.arch.inline_ptx(
@@ -116,7 +118,7 @@ def _block_scaled(a: Block, b: list[Int32], c: list[Float32]) -> list[Float32]:
 
 
 def _scaled_afterwards(a: Block, b: list[Int32], c: list[Float32]) -> list[Float32]:
-    """Hopper's stand-in. One MMA covers one block, so its scales can wait for the product."""
+    """Hopper's stand-in: a plain e4m3 MMA. It covers one block, so the scales can come after it."""
     product = cute.arch.inline_ptx(
         f"mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {_OPERANDS};",
         write_only_types=[Float32] * 4,

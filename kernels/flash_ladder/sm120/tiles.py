@@ -14,13 +14,13 @@ def forward(spec: Spec) -> Config:
 
 
 def e4m3(spec: Spec) -> Config:
-    """A row in shared memory is at least 128 bytes wide, as the swizzle is."""
+    """Tiles for an e4m3 cache. A row in shared memory is at least the swizzle's 128 bytes."""
     cfg = Config(spec, tile_q=64, tile_k=64, slots=4, rescale_threshold=8)
     return _fitted(cfg, key_bytes=2 * max(cfg.width, 128))
 
 
 def widened(spec: Spec) -> Config:
-    """Widening takes registers, so tiles are short: at dim 256, one block."""
+    """The tiles of `sm120_fwd_fp8`. Widening takes registers, so they are short: 16 or 32 keys."""
     # P is kept near the top of fp16, whose range ends at 2 ** -24 where bf16's goes on.
     cfg = replace(e4m3(spec), rescale_threshold=3, lift=11)
     if spec.head_dim == 256:
@@ -29,4 +29,5 @@ def widened(spec: Spec) -> Config:
 
 
 def _fitted(cfg: Config, key_bytes: int) -> Config:
+    """The config with the most keys to a tile that fit in a slot, at `key_bytes` for each."""
     return replace(cfg, tile_k=next(k for k in (64, 32, 16) if k * key_bytes <= _SLOT_BYTES))

@@ -1,14 +1,15 @@
-"""Share a serving call out among CTAs and warps.
+"""The serving stages' tile scheduler: PackGQA and split-KV share a call among CTAs and warps.
 
-A decode step has one query for each head, and an MMA wants 16 rows. So the heads that read the same
-keys go in one tile: row `i` is token `i // group` of head `i % group`. K and V are then read once.
+A decode step has one query for each head, and an MMA wants 16 rows. So PackGQA puts the heads of a
+GQA group in one tile: row `i` is token `i // group` of head `i % group`. K and V are then read
+once.
 
-That leaves few tiles, each with many keys. So the keys are shared out too, in two ways:
+That leaves few tiles, each with many keys. So split-KV shares out the keys too, in two ways:
 
     splits    several CTAs take one tile of queries, each with a run of its keys
-    teams     if the tile has only 16 or 32 rows, a CTA's four warps take turns with the keys
+    teams     if the tile has only 16 or 32 rows, a CTA's four warps share out its key tiles
 
-Each such *part* gives an O and an LSE of its own, and `combine` merges them.
+Each such *part* gives an O and an LSE of its own, and `features.split_kv` merges them.
 """
 
 from dataclasses import dataclass
@@ -30,7 +31,7 @@ CONSUMERS = 4
 
 @dataclass(frozen=True)
 class PackGqaMask(Mask):
-    """The same band, for rows that come `group` to a token."""
+    """The mask of a packed tile, in which each token has `group` rows, one for each head."""
 
     group: Int32 = 1
 
@@ -57,7 +58,7 @@ class PackGqaSeqlens(VarlenSeqlens):
 
 @dataclass(frozen=True)
 class Work:
-    """One warp's: 16 rows, against every `teams`-th tile of its CTA's keys."""
+    """One warp's work: 16 packed rows, against every `teams`-th tile of its CTA's keys."""
 
     sequence: Int32
     head_kv: Int32
@@ -65,7 +66,7 @@ class Work:
     k: SeqlenInfo
     mask: PackGqaMask
     keys: BlockRange
-    """The CTA's. There may be none."""
+    """The block range of the CTA's split, which may be empty."""
     exists: Boolean
     """False for all warps of a CTA whose tile lies past the end of its sequence."""
     row: Int32
@@ -80,7 +81,10 @@ class Work:
 
     @staticmethod
     def mine(cfg: Config, problem: Serving) -> "Work":
-        """Neighbouring CTAs take the heads of the same pages. Late, and so long, tiles go first."""
+        """This warp's work.
+
+        Neighbouring CTAs take the KV heads of the same pages. Late tiles, the longest, go first.
+        """
         shape, parts, rows = problem.forward.shape, problem.parts, _rows(problem)
         work_id = cute.arch.grid_dim()[0] - 1 - cute.arch.block_idx()[0]
         rest, head_kv = work_id // shape.heads_kv, work_id % shape.heads_kv
@@ -99,7 +103,7 @@ class Work:
         return Work(sequence, head_kv, q, k, mask, keys, exists, row, team, parts.teams, part)
 
     def token_and_head(self, r: int) -> tuple[Int32, Int32]:
-        """Those of this thread's r-th row."""
+        """The token and the head of this thread's r-th row."""
         row, group = self.row + fragments.row(r), self.mask.group
         return row // group, self.head_kv * group + row % group
 
@@ -110,7 +114,11 @@ def _rows(problem: Serving) -> PackGqaSeqlens:
 
 
 def _split(keys: BlockRange, problem: Serving, split: Int32) -> BlockRange:
-    """The host sized the grid for a full cache. How much of it works depends on the real length."""
+    """The part of a block range that one split takes.
+
+    The host sized the grid for a full cache. How many splits get any keys depends on the real
+    length.
+    """
     used = cutlass.max(
         cutlass.min(keys.count // problem.parts.least_steps, problem.parts.splits), 1
     )

@@ -1,4 +1,4 @@
-"""What the warp-MMA backward stages share: where their tiles come from, and where they go."""
+"""What the warp-MMA backward stages share: the warps' shares, shared memory, and the epilogue."""
 
 from cutlass import Int32, cute
 
@@ -21,13 +21,13 @@ def warps(cfg: Config) -> int:
 
 
 def place(cfg: Config) -> tuple[Int32, Int32]:
-    """Which band of the tile's keys this warp has, and which part of its team's work."""
+    """Which block of the tile's keys this warp has, and its number within its team."""
     warp = cute.arch.warp_idx()
     return (warp, Int32(0)) if team(cfg) == 1 else (warp >> 1, warp & 1)
 
 
 def allocate(cfg: Config, rows: int, columns: int) -> cute.Tensor:
-    """A swizzled tile. Its strips are wide unless a warp's part would end in the middle of one."""
+    """Allocate a swizzled tile, with wide strips unless a warp's part would end inside one."""
     part = columns // team(cfg)
     strip = 128 if columns % 64 == 0 and (part % 64 == 0 or part < 64) else 64
     return smem.allocate(cfg.dtype, smem.swizzled(cfg.dtype, (rows, columns), strip))

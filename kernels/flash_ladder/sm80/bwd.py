@@ -60,6 +60,7 @@ class Queries:
     def start(
         self, loader: Loader, problem: Backward, tile: KeyTile, row: Int32, head: Int32
     ) -> None:
+        """Start loading the Q tile at that row and head, with its dO and statistics."""
         loader.start(tile.q.matrix(problem.Q, head), row, self.Q)
         loader.start(tile.q.matrix(problem.dO, head), row, self.dO)
         loader.start(problem.statistics.matrix(tile.q, head), 0, self.statistics, column=row)
@@ -74,6 +75,7 @@ class Queries:
 
 @cute.jit
 def sweep(cfg: Config, problem: Backward, tile: KeyTile) -> None:
+    """Loop over the Q tiles that see one key tile, and store its dK and dV."""
     q_blocks, team = tile.block_range(cfg.tile_q), backward.team(cfg)
     row_block, part = backward.place(cfg)
     key, share = tile.key + cfg.warp_rows * row_block, cfg.tile_q // team

@@ -42,6 +42,7 @@ def kernel(
 
 @cute.jit
 def sum_dQ(cfg: Config, problem: Backward, tile: QueryTile) -> None:
+    """Loop over the keys that one tile of queries sees, and store its dQ."""
     keys, warp = tile.block_range(cfg.tile_k), cute.arch.warp_idx()
     row = tile.row + cfg.warp_rows * warp
 

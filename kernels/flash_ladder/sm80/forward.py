@@ -1,4 +1,4 @@
-"""What the warp-MMA forward stages share: a CTA's shared memory, and the epilogue."""
+"""What the warp-MMA forward stages share: a CTA's size, its shared memory, and its inputs."""
 
 from collections.abc import Callable
 

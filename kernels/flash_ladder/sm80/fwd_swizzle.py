@@ -1,9 +1,9 @@
 """sm80_fwd_swizzle: swizzled shared memory and `ldmatrix`, so no bank conflicts.
 
 The loop is its parent's. Only the way through shared memory changes. The swizzle (see
-`common.shared_memory`) spreads each block of 8 rows over all 32 banks. `ldmatrix` reads four such
-blocks in one instruction, hands each lane the elements that the MMA wants from it, and transposes
-V on the way.
+`hardware.smem`) spreads each block of 8 rows over all 32 banks. `ldmatrix` reads four such blocks
+in one instruction, hands each lane the elements that the MMA wants from it, and transposes V on the
+way.
 
 The cost: an XOR in each address. Nothing computes while a tile loads, as before.
 """

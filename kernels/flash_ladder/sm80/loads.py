@@ -21,15 +21,17 @@ class _Share(NamedTuple):
     source: cute.Tensor
     target: cute.Tensor
     inside: cute.Tensor
-    """For each piece, whether the matrix has it."""
+    """For each piece, whether it lies inside the matrix."""
 
 
 @dataclass(frozen=True)
 class Loader:
+    """Loads tiles with all `threads` of the CTA, each of which must make every call."""
+
     threads: cutlass.Constexpr[int]
 
     def copy(self, matrix: cute.Tensor, row: Int32, tile: cute.Tensor) -> None:
-        """The plain way: into registers, and from there into shared memory."""
+        """Load the tile at `row` the plain way: into registers, and from there to shared memory."""
         mine = self._share(CopyUniversalOp(), matrix, (row, 0), tile)
         assert mine.copy.size == self.threads
         registers = cute.make_rmem_tensor(mine.target.shape, tile.element_type)
@@ -41,7 +43,7 @@ class Loader:
     def start(
         self, matrix: cute.Tensor, row: Int32, tile: cute.Tensor, column: Int32 | int = 0
     ) -> None:
-        """`cp.async`: straight into shared memory, while the thread goes on. See `finish`."""
+        """Start a `cp.async` of a tile straight into shared memory. `finish` waits for it."""
         mine = self._share(cpasync.CopyG2SOp(LoadCacheMode.GLOBAL), matrix, (row, column), tile)
         # A small tile has work for only some of the threads.
         if mine.copy.size == self.threads or cute.arch.thread_idx()[0] < mine.copy.size:
@@ -60,7 +62,7 @@ class Loader:
         coord: tuple[Int32, Int32 | int],
         tile: cute.Tensor,
     ) -> _Share:
-        """The threads form a block, `down` by `across`, that steps over the tile."""
+        """This thread's pieces. A block of threads, `down` by `across`, steps over the tile."""
         rows, columns = (cute.size(tile, mode=[i]) for i in range(2))
         piece = 128 // tile.element_type.width
         across = math.gcd(columns // piece, self.threads, 8 if rows >= 16 else 32)  # a power of two

@@ -13,12 +13,12 @@ from flash_ladder.common.config import Config
 
 
 def teaching(spec: Spec) -> Config:
-    """Four warps of 16 rows, for all the lower stages."""
+    """Four warps of 16 rows, for all the teaching stages."""
     return Config(spec, tile_q=64, tile_k=64)
 
 
 def forward(spec: Spec) -> Config:
-    """Each of these fits in 99 KB."""
+    """The tiles of `sm80_fwd`. Every choice fits in 99 KB of shared memory."""
     cfg = Config(spec, tile_q=64, tile_k=64, pad_to=32, rescale_threshold=8)
     if spec.mods:  # they need registers of their own
         return cfg
@@ -31,8 +31,8 @@ def forward(spec: Spec) -> Config:
 
 
 def backward(spec: Spec) -> Config:
-    """The largest tiles that fit the card."""
-    # A softcap keeps S alive beside P and dP, and mods and ragged lengths take registers too.
+    """The tiles of `sm80_bwd`: the largest that fit the card."""
+    # A softcap keeps S alive beside P and dP, and mods and varlen take registers too.
     crowded = bool({"softcap", "varlen"} & set(spec.traits) or spec.mods)
     narrow = Config(spec, tile_q=32, tile_k=128, warp_rows=32, pad_to=32)
     if narrow.width + narrow.width_v <= 128:

@@ -1,4 +1,4 @@
-"""What the Hopper backward stages share: tensor maps, channels, and the way to dQ.
+"""What the Hopper backward stages share: tensor maps, channels, and the GEMM for dQ.
 
 A CTA keeps a tile of keys, and works on the transposes of S, P, dP and dS: keys by queries. Then
 P^T and dS^T are the left operands of `dV = P^T dO` and `dK = dS^T Q`, and stay in registers.
@@ -36,14 +36,16 @@ class Maps(backward_maps.Maps):
 def query_coords(
     problem: Backward, tile: KeyTile, row: Int32, head: Int32
 ) -> tuple[TileCoord, ...]:
-    """Where the streamed channel's three tiles start."""
+    """The tile coordinates of Q, dO and the statistics, for the Q tile at that row and head."""
     coord = tile.q.coord(row, head)
     return coord, coord, problem.statistics.coord(tile.q, row, head)
 
 
 @dataclass(frozen=True)
 class Exchange:
-    """`dQ = dS K` sums over keys, which lie with different warps. So dS meets in shared memory.
+    """A double buffer in shared memory, through which the warps exchange dS.
+
+    `dQ = dS K` sums over keys, which lie with different warps, so it needs the dS of them all.
 
     Step `n` uses slot `n % 2`. One mbarrier is enough: a warp finishes dQ for one step before it
     shares the next, so once all have shared step `n + 1`, nobody still reads step `n`.
@@ -55,7 +57,7 @@ class Exchange:
     @staticmethod
     @cute.jit
     def open(cfg: Config) -> "Exchange":
-        """Call this just before `Maps.open`, whose CTA-wide barrier covers ours too."""
+        """Allocate it just before `Maps.open`, whose CTA-wide barrier covers ours too."""
         assert cfg.tile_k == CONSUMERS * wgmma.ROWS
         assert cfg.tile_q // 64 * cute.ceil_div(cfg.width, 64) == CONSUMERS
         layout = smem.swizzled(cfg.dtype, (cfg.tile_k, cfg.tile_q, 2))
@@ -66,13 +68,14 @@ class Exchange:
         return Exchange(buffer, barrier)
 
     def share(self, n: Int32, dS: cute.Tensor, warp: Int32) -> None:
+        """Write this warp's 16 keys of step `n`'s dS, and arrive on the barrier."""
         copy.store(dS, rows_of(self.buffer[None, None, n & 1], WARP_ROWS, warp), by=copy.stmatrix)
         tma.publish()
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive(self.shared_by_all)
 
     def wait(self, n: Int32) -> cute.Tensor:
-        """All of step `n`'s dS: queries by keys."""
+        """Wait until every warp has shared step `n`, and return all of its dS: queries by keys."""
         cute.arch.mbarrier_wait(self.shared_by_all, n & 1)
         return transposed(self.buffer[None, None, n & 1])
 
@@ -95,10 +98,12 @@ class Share:
         return Share(down, across, warp, cfg.width)
 
     def gemm(self, dQ: cute.Tensor, dS: cute.Tensor, K: cute.Tensor) -> None:
+        """Start this warpgroup's part of `dQ = dS K`."""
         columns = rows_of(transposed(K), 64, self.across) if self.width != 96 else self._of_96(K)
         wgmma.gemm(dQ, rows_of(dS, 64, self.down), columns)
 
     def _of_96(self, K: cute.Tensor) -> cute.Tensor:
+        """The 64 of K's 96 columns that this warpgroup takes, as two strips of 32."""
         first, down = rows_of(transposed(K), 32, self.across), cute.size(K, mode=[0]) * 32
         shape, stride = ((32, 2), first.shape[1]), ((1, down), first.stride[1])
         return cute.make_tensor(first.iterator, cute.make_layout(shape, stride=stride))
@@ -114,7 +119,10 @@ class Share:
 
 
 def columns_to_add(cfg: Config, warpgroup: Int32) -> Int32 | int:
-    """How many of a share's first columns count: those within the head dim, and each only once."""
+    """How many columns of a warpgroup's `Share` of dQ to add, from its first.
+
+    Columns past the head dim are left out, and those where two shares overlap are added only once.
+    """
     if cfg.width == 64:
         return cfg.spec.head_dim
     first, second = cfg.width - 64, cfg.spec.head_dim - (cfg.width - 64)
@@ -122,6 +130,7 @@ def columns_to_add(cfg: Config, warpgroup: Int32) -> Int32 | int:
 
 
 def store(problem: Backward, tile: KeyTile, key: Int32, dK: cute.Tensor, dV: cute.Tensor) -> None:
+    """Scale dK, and write a warp's 16 keys of dK and dV."""
     fragments.scale(dK, problem.scores.scale)
     copy.store_rows(dV, tile.k.matrix(problem.dV, tile.head_kv), key)
     copy.store_rows(dK, tile.k.matrix(problem.dK, tile.head_kv), key)

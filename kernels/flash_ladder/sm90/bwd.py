@@ -1,11 +1,12 @@
 """sm90_bwd: warp specialization, and dQ by bulk reduce-add.
 
-A producer warp loads, two consumer warpgroups compute, and a courier warp for each has TMA add its
-part of dQ to global memory. CTAs are persistent, as in `sm90_fwd`, and walk the queries in an order
-that suits L2 (`by_head`).
+A producer warp loads, two consumer warpgroups compute, and a dQ reduce warp for each has TMA add
+its part of dQ to global memory. CTAs are persistent, as in `sm90_fwd`, and walk the queries in an
+order that suits L2 (`features.gqa_order`).
 
 dQ needs dS from both warpgroups, and waiting for it would hold them in step. So dQ is put off by a
-step, and by then the other's dS has long arrived. They drift apart by themselves, with no turns:
+step, and by then the other's dS has long arrived. The two drift apart by themselves, with no
+ping-pong barrier:
 
     warpgroup 0    | S  dP | P, dS | dQ' dV  dK | send dQ' | S  dP |          ' = the step before
     warpgroup 1            | S  dP | P, dS      | dQ' dV  dK | send dQ' |
@@ -15,11 +16,11 @@ full: there are none for dims above 128, for mods at dim 64, or for keeping a so
 `score_mod`'s slope beside P. `sm90_bwd_split` takes all those calls.
 
     barrier          who arrives                who waits        what becomes safe
-    keys full        the producer, then TMA     the consumers    reading K, V and the ticket
+    keys full        the producer, then TMA     the consumers    reading K, V and the work id
     queries full     the producer, then TMA     the consumers    reading Q, dO and statistics
     both empty       each consumer warp         the producer     overwriting the slot
     dS shared        each consumer warp         the consumers    reading all of dS
-    dQ full, empty   see `courier`
+    dQ full, empty   see `dq_reduce`
 """
 
 from dataclasses import dataclass
@@ -89,7 +90,10 @@ def kernel(
 def produce(
     cfg: Config, problem: Backward, shared: Shared, scheduler: LptScheduler[KeyTile]
 ) -> None:
-    """`t` counts key tiles and `n` counts Q tiles, here and in `consume`."""
+    """The producer warp: load each work tile's K and V, and stream its Q tiles.
+
+    `t` counts key tiles and `n` counts Q tiles, here and in `consume`.
+    """
     keys, queries, persistent = shared.keys, shared.queries, shared.persistent
     t, n = Int32(0), Int32(0)
     work_id = persistent.first()
@@ -104,7 +108,7 @@ def produce(
         t, n = t + 1, n + q_blocks.count
         work_id = persistent.next()
 
-    persistent.post(t, work_id)  # a ticket past the end sends the consumers home
+    persistent.post(t, work_id)  # an id past the end tells the consumers that no tiles are left
     keys.wake(t)
 
 
@@ -143,7 +147,7 @@ class Sweep:
     mine: Share
     tile: KeyTile
     n: Int32
-    """The number of its first Q tile in the channel."""
+    """How many Q tiles the channel carried before this work tile's first."""
     K: cute.Tensor
     V: cute.Tensor
     dK: cute.Tensor
@@ -154,6 +158,7 @@ class Sweep:
         return self.tile.key + fragments.WARP_ROWS * self.mine.warp
 
     def step(self, step: Int32, is_first: bool) -> None:
+        """Add one Q tile's part to dK and dV, and compute and send dQ for the step before."""
         cfg, shared = self.cfg, self.shared
         S, dP, dQ = (fragments.allocate(columns) for columns in (cfg.tile_q, cfg.tile_q, 64))
         n, warp = self.n + step, self.mine.warp
@@ -187,6 +192,7 @@ class Sweep:
         shared.queries.release(n)
 
     def last_dQ(self, step: Int32) -> None:
+        """Compute and send dQ for the last step, which no later step does."""
         dQ = fragments.allocate(64)
         self.mine.gemm(dQ, self.shared.dS.wait(self.n + step), self.K)
         wgmma.wait()
@@ -194,6 +200,7 @@ class Sweep:
 
     @cute.jit
     def _send(self, dQ: cute.Tensor, step: Int32) -> None:
+        """Hand this warp's rows of that step's dQ to the dQ reduce warp."""
         first_row, head = self.tile.block_range(self.cfg.tile_q).at(step)
         row = first_row + self.mine.row
         target = self.problem.dQ.at(self.tile.q, row, head, self.mine.column).toint()

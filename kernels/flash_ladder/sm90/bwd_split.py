@@ -53,7 +53,10 @@ def launch(cfg: Config, problem: Backward, stream: CUstream) -> None:
 
 @dataclass(frozen=True)
 class Handover:
-    """Passes P, times any slope, from each thread of one warpgroup to its twin in the other."""
+    """Passes P through shared memory, from each thread of warpgroup 0 to its twin in warpgroup 1.
+
+    P is already multiplied by the derivative of any softcap or `score_mod`.
+    """
 
     buffer: cute.Tensor
 
@@ -65,14 +68,17 @@ class Handover:
         return Handover(smem.allocate(Float32, layout))
 
     def give(self, P: cute.Tensor) -> None:
+        """Warpgroup 0: wait until the buffer is empty, and write P to it."""
         cute.arch.barrier(barrier_id=self.EMPTY, number_of_threads=2 * wgmma.THREADS)
         cute.autovec_copy(cute.make_tensor(P.iterator, self._mine.shape), self._mine)
         cute.arch.barrier_arrive(barrier_id=self.FULL, number_of_threads=2 * wgmma.THREADS)
 
     def ask(self) -> None:
+        """Warpgroup 1: say that the buffer is empty."""
         cute.arch.barrier_arrive(barrier_id=self.EMPTY, number_of_threads=2 * wgmma.THREADS)
 
     def take(self, P: cute.Tensor) -> None:
+        """Warpgroup 1: wait until the buffer is full, and read P from it."""
         cute.arch.barrier(barrier_id=self.FULL, number_of_threads=2 * wgmma.THREADS)
         cute.autovec_copy(self._mine, cute.make_tensor(P.iterator, self._mine.shape))
 
@@ -130,7 +136,7 @@ def sum_dV(
         wgmma.gemm(dV, fragments.rounded(P, cfg.dtype), transposed(dO), accumulate=True)
         handover.give(scores.times_slope(P, S))
         wgmma.wait()
-        queries.release(step, after_loads=True)  # of the statistics
+        queries.release(step, after_loads=True)  # the statistics were read by plain loads
     copy.store_rows(dV, tile.k.matrix(problem.dV, tile.head_kv), key)
 
 
@@ -160,7 +166,7 @@ def sum_dK(
         dS = gradients.softmax_backward(problem.scores, P, dP, sum_OdO)
         wgmma.gemm(dK, dS, transposed(Q), accumulate=True)
         wgmma.wait()
-        queries.release(step, after_loads=True)  # of the statistics
+        queries.release(step, after_loads=True)  # the statistics were read by plain loads
     fragments.scale(dK, problem.scores.scale)
     copy.store_rows(dK, tile.k.matrix(problem.dK, tile.head_kv), key)
 
@@ -172,7 +178,7 @@ def dQ_kernel(
     maps: Maps,
     scheduler: LptScheduler[QueryTile],
 ) -> None:
-    """Shaped like a forward: a CTA keeps queries, and streams keys."""
+    """Compute dQ alone. As in a forward, a CTA keeps a tile of queries and streams keys."""
     roles.leave_if(scheduler.is_spare(cute.arch.block_idx()[0]))
     # At dim 256 there is room for three streamed tiles. V is the one that is released early.
     V_slots = 1 if cutlass.const_expr(cfg.width + cfg.width_v > 448) else cfg.slots

@@ -1,11 +1,11 @@
-"""dQ's way to global memory: a patch of shared memory, and a warp that has TMA add it.
+"""The dQ reduce warps, which have TMA add dQ from a staging buffer to global memory.
 
-Each consumer warpgroup has a courier: one of the producer warpgroup's spare warps. The consumers
-leave their parts of dQ with the addresses that they go to, and move on.
+Each consumer warpgroup has one, a spare warp of the producer warpgroup. The consumers write their
+parts of dQ to the staging buffer in shared memory, with the addresses that they go to, and move on.
 
-    barrier    who arrives      who waits        what becomes safe
-    full       the warpgroup    its courier      adding the patches
-    empty      the courier      its warpgroup    overwriting them
+    barrier    who arrives           who waits             what becomes safe
+    full       the warpgroup         its dQ reduce warp    adding from the staging buffer
+    empty      the dQ reduce warp    its warpgroup         overwriting the staging buffer
 """
 
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from cutlass.memory import SmemAllocator
 from flash_ladder.hardware import fragments, smem, tma, wgmma
 
 NOWHERE = 0  # in place of an address: these rows lie past the sequence's end
-_FINISHED = -1
+_FINISHED = -1  # in place of an address: no tiles are left
 
 _FULL, _EMPTY = 1, 3  # named barriers, one of each for each warpgroup
 _THREADS = wgmma.THREADS + 32
@@ -25,8 +25,10 @@ _THREADS = wgmma.THREADS + 32
 
 @dataclass(frozen=True)
 class DQReduce:
+    """The staging buffer for dQ, and for each consumer warp the address to add its part to."""
+
     staging: cute.Tensor
-    """`(lane, register, warp)`: each warp's 16 by 64 part, in the accumulator's order, in fours."""
+    """`(lane, register, warp)`: each warp's 16 by 64 part, in the `in_fours` order of dQ."""
     addresses: cute.Tensor
 
     @staticmethod
@@ -43,6 +45,7 @@ class DQReduce:
         self._signal_full(warp, address)
 
     def finish(self, warp: Int32) -> None:
+        """Every warp of a consumer warpgroup: tell its dQ reduce warp that no tiles are left."""
         cute.arch.barrier(barrier_id=_EMPTY + (warp >> 2), number_of_threads=_THREADS)
         self._signal_full(warp, Int64(_FINISHED))
 
@@ -55,7 +58,7 @@ class DQReduce:
 
     @cute.jit
     def reduce_warp(self, group: Int32, columns: Int32 | int) -> None:
-        """The courier warp's whole life. It adds that many columns of each patch."""
+        """The dQ reduce warp's loop. It adds that many columns of each warp's staged part."""
         self._wait_for_work(group)
         while self.addresses[4 * group] != _FINISHED:
             for member in cutlass.range_constexpr(4):

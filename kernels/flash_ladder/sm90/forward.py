@@ -21,20 +21,20 @@ def consumers(cfg: Config) -> int:
     return cfg.tile_q // wgmma.ROWS
 
 
-# The way out of registers: `stmatrix` into shared memory, then a TMA store.
-#
-# Each warp has its own patch of shared memory and stores its own 16 rows, so no warp waits for
-# another, and the store drains while the warp goes on to other work.
-
-
 @dataclass(frozen=True)
 class TmaEpilogue:
+    """The TMA-store epilogue: `stmatrix` puts O in a staging buffer, and TMA stores it from there.
+
+    Each warp has its own staging buffer in shared memory and stores its own 16 rows. So no warp
+    waits for another, and the store drains while the warp goes on to other work.
+    """
+
     target: TensorMap
     buffer: cute.Tensor
 
     @staticmethod
     def tile_shape(cfg: Config) -> tuple[int, int]:
-        """A wide tile leaves in parts. There is no room for all of it beside Q, K and V."""
+        """One warp's staging buffer. A wide O goes in parts: it would not fit beside Q, K and V."""
         is_roomy = cfg.width == cfg.width_v and cfg.width % 128 == 0
         columns = 128 if is_roomy else 96 if cfg.width_v == 96 else 64
         return WARP_ROWS, columns
@@ -49,13 +49,13 @@ class TmaEpilogue:
         for column in range(0, fragments.tile_shape(fragment)[1], width):
             part = fragments.columns_from(fragment, column, width)
             rounded = fragments.rounded(part, staging.element_type)
-            tma.wait_for_stores()  # the last one may still be reading the patch
+            tma.wait_for_stores()  # the last one may still be reading the staging buffer
             copy.store(rounded, staging, by=copy.stmatrix)
             tma.publish()
             self.target.store(staging, coord, column)
 
     def close(self) -> None:
-        """Shared memory must outlive the stores that read it."""
+        """Wait for the last stores, since shared memory must outlive the stores that read it."""
         tma.wait_for_stores()
 
 
@@ -74,7 +74,7 @@ class Maps:
         KV: MapMaker = TensorMap,
         O: Any = TensorMap,
     ) -> "Maps":
-        """A top stage passes its own makers, for varlen sequences, packed heads and pages."""
+        """Make the tensor maps. A top stage passes makers for varlen, PackGQA and paged KV."""
         return Maps(
             Q=Q.for_loads(problem.Q, (cfg.tile_q, cfg.width)),
             K=KV.for_loads(problem.K, (cfg.tile_k, cfg.width)),
@@ -124,7 +124,7 @@ def store(
     O: cute.Tensor,
     LSE: cute.Tensor,
 ) -> None:
-    """Write a warp's rows of the result, as far as they exist."""
+    """Write a warp's 16 rows of O and LSE, except for those outside the sequence."""
     row, head = tile.row_block(warp)
     if (row >= 0) & (row < tile.q.length):
         epilogue.store(O, warp, tile.q.coord(row, head))

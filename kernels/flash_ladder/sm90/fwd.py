@@ -1,21 +1,22 @@
 """sm90_fwd: persistent CTAs, longest tiles first, in an order that suits L2.
 
-One CTA stays on each SM and takes tile after tile. Barriers are set up once, and the channels
-never drain: while the consumers finish one tile, the producer is already loading the next. That
-matters most for short sequences, where starting and finishing are much of a tile's time.
+One CTA stays on each SM and takes one work tile after another. Barriers are set up once, and the
+channels never drain: while the consumers finish one tile, the producer is already loading the next.
+That matters most for short sequences, where starting and finishing are much of a tile's time.
 
-The cost: the hardware no longer deals out the work, so the kernel must. `LptScheduler` fixes the
-order and `PersistentScheduler` shares it out. Each channel's numbering runs on across tiles: `t` counts Q
-tiles and `n` counts key tiles.
+The cost: the hardware no longer deals out the work, so the kernel needs a tile scheduler.
+`LptScheduler` fixes the order and `PersistentScheduler` shares it out. Each channel's numbering
+runs on across work tiles: `t` counts Q tiles and `n` counts key tiles.
 
-The loop is the same for every option. It asks a tile where its rows lie (`clipping`, `row_blocks`) and
-which keys it visits (`common.sparsity`), and asks softmax for the rest (`common.scores`).
+The loop is the same for every option. It asks the work tile where its rows lie (`varlen`,
+`pack_gqa`, `paged_kv`) and for its block range (`features.block_sparse`). Softmax applies the
+softcap and the mods (`features.score_mod`).
 
     barrier          who arrives                who waits        what becomes safe
-    Q full           the producer, then TMA     the consumers    reading the tile and its ticket
+    Q full           the producer, then TMA     the consumers    reading the tile and its work id
     K, V full        the producer, then TMA     the consumers    reading the tile
     Q, K, V empty    each consumer warp         the producer     overwriting the slot
-    turn             the warpgroup before       one warpgroup    issuing its GEMMs
+    ping-pong        the warpgroup before       one warpgroup    issuing its GEMMs
 """
 
 import cutlass
@@ -65,7 +66,7 @@ def kernel(
 def produce(
     cfg: Config, shared: Shared, scheduler: LptScheduler[QueryTile], persistent: PersistentScheduler
 ) -> None:
-    """K runs one tile ahead of V, as it does in the consumers."""
+    """The producer warp's loads. K runs one tile ahead of V, as it does in the consumers."""
     t, n = Int32(0), Int32(0)
     work_id = persistent.first()
     while work_id < scheduler.count:
@@ -82,7 +83,7 @@ def produce(
         t, n = t + 1, n + keys.count
         work_id = persistent.next()
 
-    persistent.post(t, work_id)  # a ticket past the end sends the consumers home
+    persistent.post(t, work_id)  # an id past the end tells the consumers that no tiles are left
     shared.Q.wake(t)
 
 

@@ -3,19 +3,20 @@
 With 8-bit operands the tensor cores do twice the work in the same time. That has three costs:
 
 - WGMMA takes an 8-bit V only with its keys contiguous. So a small kernel first writes a copy of V
-  that way round (`arranged_v`).
-- P is rounded to four bits. Each tile has its own scale, so small ones survive (`e4m3_softmax`).
+  that way round (`transpose_v`).
+- P is rounded to four bits. Each tile has its own scale, so small ones survive
+  (`FollowingSoftmax`).
 - WGMMA adds these products in about 14 bits, and drops the rest. Over a long sequence O would come
   out too small. So each tile's `P V` starts from zero, and is added to O in fp32.
 
 That sum takes the registers that the next S would need, so a warpgroup cannot overlap its own
-softmax and GEMMs as in `sm90_fwd`. The other warpgroups fill the gaps, in turns.
+softmax and GEMMs as in `sm90_fwd`. The other warpgroups fill the gaps, in ping-pong.
 
-    barrier            who arrives                who waits          what becomes safe
-    Q full             the producer, then TMA     the consumers      reading the tile and its ticket
-    K, V full          the producer, then TMA     the consumers      reading the tile
-    Q, K, V empty      each consumer warp         the producer       overwriting the slot
-    turn               the warpgroup before       one warpgroup      issuing P V and the next S
+    barrier          who arrives                who waits        what becomes safe
+    Q full           the producer, then TMA     the consumers    reading the tile and its work id
+    K, V full        the producer, then TMA     the consumers    reading the tile
+    Q, K, V empty    each consumer warp         the producer     overwriting the slot
+    ping-pong        the warpgroup before       one warpgroup    issuing P V and the next S
 """
 
 import itertools
@@ -41,8 +42,8 @@ from flash_ladder.sm90 import forward, roles
 from flash_ladder.sm90.persistent import PersistentScheduler
 
 _LEAST_SCALE = 1e-30  # safely above what fp32 flushes to zero
-_SIGN_BITS = 0x80808080 - 2**32  # of four e4m3 in an int32
-_SIGN_BARRIER = 4  # one for each warpgroup, after those of `PingPongBarrier`
+_SIGN_BITS = 0x80808080 - 2**32  # the sign bits of four e4m3 in an int32
+_SIGN_BARRIER = 4  # named barriers: one for each warpgroup, after those of `PingPongBarrier`
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ def kernel(
 def produce(
     cfg: Config, problem: Forward, shared: Shared, scheduler: LptScheduler[QueryTile]
 ) -> None:
-    """`t` counts Q tiles and `n` counts key tiles, here and in `consume`."""
+    """The producer warp's loads. `t` counts Q tiles and `n` key tiles, here and in `consume`."""
     persistent = shared.persistent
     t, n = Int32(0), Int32(0)
     work_id = persistent.first()
@@ -113,7 +114,7 @@ def produce(
         t, n = t + 1, n + keys.count
         work_id = persistent.next()
 
-    persistent.post(t, work_id)  # a ticket past the end sends the consumers home
+    persistent.post(t, work_id)  # an id past the end tells the consumers that no tiles are left
     shared.Q.wake(t)
 
 
@@ -153,7 +154,10 @@ def consume(
 
 @cute.jit
 def start_softmax(problem: Forward, tile: QueryTile, Q: cute.Tensor, warp: Int32) -> Softmax:
-    """Q's and K's descales join the scale. Softmax needs that positive, so Q takes its sign."""
+    """Start a softmax whose scale includes Q's and K's descales.
+
+    Softmax needs a positive scale. If this one is negative, Q is negated in shared memory instead.
+    """
     scale = problem.scores.scale * descale(problem, tile, 0) * descale(problem, tile, 1)
     if scale < 0:
         words = recast(rows_of(Q, WARP_ROWS, warp), Int32)
@@ -166,7 +170,7 @@ def start_softmax(problem: Forward, tile: QueryTile, Q: cute.Tensor, warp: Int32
 
 
 def descale(problem: Forward, tile: QueryTile, which: int) -> Float32:
-    """Q's, K's or V's."""
+    """This work tile's descale factor for Q, K or V, as `which` is 0, 1 or 2."""
     assert problem.descales is not None
     return problem.descales[which][tile.sequence, tile.head_kv]
 
@@ -188,7 +192,7 @@ def add_PV(
 
 @cute.jit
 def store(problem: Forward, tile: QueryTile, warp: Int32, softmax: Softmax, O: cute.Tensor) -> None:
-    """Each thread ends up with runs of four columns, which it writes itself."""
+    """Finish the softmax, and write O and LSE. Each thread stores its own runs of four columns."""
     row, head = tile.row_block(warp)
     bad_tables.check_tile(problem, tile, row, softmax)
     LSE = epilogue.finish(problem, softmax, O, head)

@@ -1,8 +1,8 @@
 """sm90_fwd_overlap: softmax overlaps the next GEMM inside a warpgroup.
 
 P V for one key tile and softmax for the next do not depend on each other. So P V is put off by a
-step: a turn issues this step's Q K^T and then the last step's P V, and softmax starts as soon as
-the first of them is done.
+step: a warpgroup issues this step's Q K^T and then the last step's P V, and softmax starts as soon
+as the first of them is done.
 
     tensor cores    | QK 1 | PV 0 |           | QK 2 | PV 1 |
     other units            | softmax 1 |             | softmax 2 |
@@ -13,7 +13,7 @@ with no P V and a last one with no Q K^T.
     barrier          who arrives                who waits        what becomes safe
     Q, K, V full     the producer, then TMA     the consumers    reading the tile
     K, V empty       each consumer warp         the producer     overwriting the slot
-    turn             the warpgroup before       one warpgroup    issuing its GEMMs
+    ping-pong        the warpgroup before       one warpgroup    issuing its GEMMs
 """
 
 import cutlass
@@ -59,7 +59,7 @@ def kernel(
 
 @cute.jit
 def produce(cfg: Config, shared: Shared, tile: QueryTile) -> None:
-    """K runs one tile ahead of V, as it does in the consumers."""
+    """The producer warp's loads. K runs one tile ahead of V, as it does in the consumers."""
     keys = tile.block_range(cfg.tile_k)
     last = keys.count - 1
     shared.Q.load(0, tile.queries)

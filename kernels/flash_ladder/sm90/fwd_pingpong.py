@@ -1,18 +1,19 @@
 """sm90_fwd_pingpong: one warpgroup's softmax runs under the other's GEMMs.
 
-Softmax needs no tensor core and a GEMM needs little else, so the two should run side by side.
-Here the warpgroups take turns. A turn is two GEMMs: this step's P V and the next step's Q K^T.
+Softmax needs no tensor core and a GEMM needs little else, so the two should run side by side. In
+*ping-pong*, a barrier makes the warpgroups alternate on the tensor cores. Each issues two GEMMs at
+a time: this step's P V and the next step's Q K^T.
 
     warpgroup 0    | PV  QK | softmax | PV  QK | softmax |
     warpgroup 1    | softmax | PV  QK | softmax | PV  QK |
 
-The cost: two barrier operations a step, and a warpgroup that is ready early must still wait.
-Left alone, warpgroups often drift into this pattern anyway.
+The cost: two barrier operations a step, and a warpgroup that is ready early must still wait. Left
+alone, warpgroups often drift into this pattern anyway.
 
     barrier          who arrives                who waits        what becomes safe
     Q, K, V full     the producer, then TMA     the consumers    reading the tile
     K, V empty       each consumer warp         the producer     overwriting the slot
-    turn             the warpgroup before       one warpgroup    issuing its GEMMs
+    ping-pong        the warpgroup before       one warpgroup    issuing its GEMMs
 """
 
 import cutlass

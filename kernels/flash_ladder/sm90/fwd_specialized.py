@@ -1,7 +1,7 @@
 """sm90_fwd_specialized: a producer warp, consumer warpgroups, and `setmaxnreg`.
 
-Loading moves to a warp of its own, which runs ahead as far as the free slots allow. The consumers
-only compute, and nothing but the slots ties one to another.
+This is *warp specialization*. Loading moves to a warp of its own, which runs ahead as far as the
+free slots allow. The consumers only compute, and nothing but the slots ties one to another.
 
 The cost: registers are dealt to whole warpgroups, so the producer brings three idle warps.
 `setmaxnreg` hands most of that warpgroup's registers to the consumers. By itself this step gains

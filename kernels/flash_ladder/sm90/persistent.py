@@ -1,12 +1,12 @@
-"""How persistent CTAs share out the tiles: a counter in global memory deals the tickets.
+"""The dynamic persistent tile scheduler: a counter in global memory hands out the work tiles.
 
-CTA `i` starts with ticket `i`. Its producer draws each further one when it runs out of things to
-load, so a CTA that had short tiles simply takes more of them.
+CTA `i` starts with work id `i`. When its producer warp runs out of things to load, it takes the
+next id from the counter, so a CTA that had short tiles simply takes more of them.
 
-The host cannot see the lengths of ragged sequences, so it allows for more tiles than there are.
-The producer passes over those spare tickets, and no consumer hears of them.
+With varlen the host cannot see the lengths, so it allows for more work tiles than there are. The
+producer skips those spare ids, and the consumers never see them.
 
-There is one draw for each ticket, and the counter wraps round at that number. So a kernel that
+The counter is incremented once for each work id, and wraps round at their number. So a kernel that
 finds it at zero leaves it at zero, and nothing need be launched to reset it.
 """
 
@@ -22,25 +22,31 @@ from flash_ladder.hardware.channel import Channel
 
 @dataclass(frozen=True)
 class PersistentScheduler:
-    """The producer leaves each ticket beside its tile, so the tile's barriers guard both."""
+    """Fetches work ids for the producer warp, and passes them on to the consumers.
+
+    The producer writes each id beside the resident tile's slot, so that slot's barriers guard both.
+    """
 
     counter: Int64
     count: Int32
     scheduler: LptScheduler
     channel: Channel
     posted: cute.Tensor
+    """A work id for each slot of `channel`, in shared memory."""
 
     @staticmethod
     def beside(channel: Channel, counter: Int64, scheduler: LptScheduler) -> "PersistentScheduler":
+        """Make one whose work ids travel with the tiles of `channel`."""
         count, slots = scheduler.count, cute.make_layout(channel.slots)
         posted = SmemAllocator().allocate_tensor(Int32, slots, 4)
         return PersistentScheduler(counter, count, scheduler, channel, posted)
 
     def first(self) -> Int32:
+        """Producer warp: this CTA's first work id."""
         return self._skip_spares(cute.arch.block_idx()[0])
 
     def next(self) -> Int32:
-        """Producer warp: take the next tile that no CTA has."""
+        """Producer warp: take the next work id that no CTA has."""
         return self._skip_spares(self._next_from_counter())
 
     @cute.jit
@@ -63,13 +69,16 @@ class PersistentScheduler:
 
     @cute.jit
     def post(self, n: Int32, work_id: Int32) -> None:
-        """Producer warp: claim the slot of tile `n` and leave the ticket. Then fill or wake it."""
+        """Producer warp: wait for the slot of tile `n`, and write the work id beside it.
+
+        The caller must then call `Channel.fill`, or `Channel.wake` if no tiles are left.
+        """
         self.channel.acquire(n)
         posted = self.posted
         with cute.arch.elect_one():
             posted[self.channel.slot(n)] = work_id
 
     def read(self, n: Int32) -> Int32:
-        """Consumer warp: wait for tile `n`, and return its ticket."""
+        """Consumer warp: wait for tile `n`, and return its work id."""
         self.channel.wait(n)
         return cute.arch.make_warp_uniform(self.posted[self.channel.slot(n)])

@@ -1,4 +1,4 @@
-"""Who does what in a warp-specialized CTA: warpgroup 0 produces, and the others consume."""
+"""Warp specialization: warpgroup 0 is the producer, the others consume, and they may ping-pong."""
 
 from dataclasses import dataclass
 
@@ -19,7 +19,7 @@ def threads(consumers: int) -> int:
 
 @cute.jit
 def leave_if(done: Boolean) -> None:
-    """End the thread. The DSL has no early `return`."""
+    """End the thread if `done`. The DSL has no early `return`."""
     if done:
         cute.arch.inline_ptx("exit;")
 
@@ -29,7 +29,7 @@ def in_producer_group() -> Boolean:
 
 
 def become_producer(consumers: int, busy: bool = False) -> None:
-    """Give back the registers that issuing TMA copies does not need. A `busy` one does more."""
+    """Give back the registers that issuing TMA copies does not need. See `is_busy` for `busy`."""
     cute.arch.setmaxregister_decrease(_registers(consumers, busy)[0])
 
 
@@ -44,13 +44,13 @@ def _registers(consumers: int, busy: bool) -> tuple[int, int]:
 
 
 def is_busy(cfg: Config) -> bool:
-    """Whether the producer must look up where its tiles lie."""
+    """Whether the producer must look up where its tiles lie, and so may need more registers."""
     return cfg.has("varlen") or cfg.spec.program.blocks is not None
 
 
 @dataclass(frozen=True)
 class PingPongBarrier:
-    """Passes the tensor cores round the consumer warpgroups, in a fixed order.
+    """Makes the consumer warpgroups issue their GEMMs one after another, in a fixed order.
 
     Each warpgroup has a named barrier, which opens when it waits there and the one before it has
     arrived. Barrier 0 belongs to `sync_threads`.
@@ -70,7 +70,9 @@ class PingPongBarrier:
         return pingpong
 
     def wait(self) -> None:
+        """Wait until the warpgroup before this one has issued its GEMMs."""
         cute.arch.barrier(barrier_id=self.mine, number_of_threads=2 * wgmma.THREADS)
 
     def arrive(self) -> None:
+        """Let the next warpgroup issue its GEMMs."""
         cute.arch.barrier_arrive(barrier_id=self.next, number_of_threads=2 * wgmma.THREADS)

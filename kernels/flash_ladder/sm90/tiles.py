@@ -10,7 +10,7 @@ from flash_ladder.common.config import Config
 
 
 def teaching(spec: Spec) -> Config:
-    """One shape for all the lower stages, so that only the schedule differs between them."""
+    """One shape for all the teaching forwards, so that only their schedules differ."""
     return Config(spec, tile_q=128, tile_k=128)
 
 
@@ -31,12 +31,12 @@ def forward(spec: Spec) -> Config:
         return replace(cfg, resident_slots=2, resident_in_registers=not spec.mods)
     if cfg.width <= 192 and cfg.width_v <= 128:
         return cfg
-    # At dim 256, 80 keys would leave no room for the outbox and waste more on the diagonal.
+    # At dim 256, 80 keys would leave no room for O's staging buffer and waste more on the diagonal.
     return replace(cfg, tile_k=96 if widest == 192 and not spec.mods else 64)
 
 
 def e4m3(spec: Spec) -> Config:
-    """A warpgroup never overlaps its own GEMMs, so it takes three where registers allow."""
+    """Three consumer warpgroups where registers allow, since none overlaps its own GEMMs."""
     tile_q, resident_slots = (192, 2) if spec.head_dim <= 128 else (128, 1)
     lift = 8  # a tile's largest P is 256, and e4m3 ends at 448
     return Config(spec, tile_q, tile_k=128, slots=3, resident_slots=resident_slots, lift=lift)
