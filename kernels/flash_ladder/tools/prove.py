@@ -81,7 +81,7 @@ def reads(stage: ladder.Stage) -> bool:
 
 def why_none(stage: ladder.Stage) -> str:
     if reads(stage):
-        return "`proofs/claims.py` makes no claim about it"
+        return "`tools/proofs/claims.py` makes no claim about it"
     return "the verifier does not read WGMMA"
 
 

@@ -36,10 +36,10 @@ from flash_ladder.hardware.scalars import TileCoord
 from flash_ladder.hardware.tma import TensorMap
 
 _APART = 1 << 40  # between the made-up addresses of two buffers
-_SLIDES = 1 << 30  # the extent of a framed map's last two modes. The first steps by 16 bytes.
+_SLIDES = 1 << 30  # the extent of a ragged map's last two modes. The first steps by 16 bytes.
 _MARGIN = 1 << 20
-"""A frame may start before its tensor, by an offset that wraps round (`sm90.clipping`). The
-verifier's addresses never wrap. So there a framed map starts this many bytes before its buffer,
+"""A view may start before its tensor, by an offset that wraps round (`features.varlen`). The
+verifier's addresses never wrap. So there a ragged map starts this many bytes before its buffer,
 and each offset is that much larger."""
 
 _TYPES = {
