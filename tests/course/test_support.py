@@ -11,7 +11,17 @@ import torch
 from cutlass import Float32, cute
 
 import flash_oracle
-from course import WALKTHROUGHS, dsl, grading, hopper, measured, schedule, source, timing_model
+from course import (
+    WALKTHROUGHS,
+    blackwell,
+    dsl,
+    grading,
+    hopper,
+    measured,
+    schedule,
+    source,
+    timing_model,
+)
 from course.figures import tiles
 from course.timing_model import Signal, Start, Wait
 from flash_ladder.tools import run
@@ -27,11 +37,11 @@ def test_a_diff_holds_only_what_changed():
 
 
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (20, 3)}])
-def test_the_drawn_tiles_are_those_that_the_model_visits(options):
+def test_the_drawn_tiles_are_those_that_the_model_takes(options):
     q, k = torch.zeros(1, 64, 1, 8), torch.zeros(1, 100, 1, 8)
     steps = flash_oracle.tiled.forward_steps(q, k, k, 16, 8, **options)
     mask = tiles.kernel_mask(64, 100, **options)
-    drawn = [(row, key) for row in range(0, 64, 16) for key in tiles.visited(mask, row, 16, 8)]
+    drawn = [(row, key) for row in range(0, 64, 16) for key in tiles.block_starts(mask, row, 16, 8)]
     assert drawn == [(int(step.rows[0]), int(step.cols[0])) for step in steps]
 
 
@@ -80,23 +90,67 @@ def test_each_timeline_shows_its_overlap(stages, softmax):
     assert after < 0.95 * before
 
 
+@pytest.mark.parametrize("stage", ["sm100_fwd_tcgen05", "sm100_fwd", "sm100_bwd"])
+def test_a_blackwell_timeline_has_every_gemm(stage):
+    jobs = timing_model.play(blackwell.roles(stage, tiles=3))
+    gemms = {job.request.label for job in jobs if job.request.unit == "tensor cores"} - {""}
+    assert len(gemms) == 3 * {"sm100_fwd_tcgen05": 2, "sm100_fwd": 4, "sm100_bwd": 5}[stage]
+
+
+@pytest.mark.parametrize(
+    "name", ["softmax.renamed_step", "shared.renamed.wait", "shared.no_giver.wait", "renamed.load"]
+)
+def test_a_blackwell_timeline_refuses_an_unknown_call(monkeypatch, name):
+    monkeypatch.setattr(blackwell, "_calls", lambda *_: {"MMA": [schedule.Call(name, (0,))]})
+    with pytest.raises(LookupError, match=name):
+        blackwell.roles("sm100_fwd", tiles=1)
+
+
+@pytest.mark.parametrize(
+    ("stage", "advice"), [("sm80_fwd", "sm80_fwd --prove"), ("sm90_fwd", "it has no proofs")]
+)
+def test_with_no_gpu_nothing_is_run_and_nothing_is_said_to_pass(monkeypatch, stage, advice):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(measured, "report", lambda _: pytest.fail("that runs slow proofs"))
+    here = measured.measure(stage).markdown.splitlines()[-1]
+    assert here.startswith("| **Not run** here")
+    assert "its values were **not checked** here" in here
+    assert advice in here
+
+
+@pytest.mark.parametrize(
+    ("caught", "words"), [(True, "none of values, and 1 of races"), (False, "**a proof fails**")]
+)
+def test_a_race_check_is_not_shown_as_a_proof_of_values(monkeypatch, caught, words):
+    proofs = [
+        {"result": "race_free", "is_fault": False, "holds": True},
+        {"result": "potential_race" if caught else "verified", "is_fault": True, "holds": caught},
+    ]
+    files = {"proofs.json": {"sm80_fwd": {"fingerprint": "", "proofs": proofs}}}
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(measured.results, "read", lambda path: files.get(path.name, {}))
+    assert words in measured.measure("sm80_fwd").markdown
+
+
 def test_a_fresh_measurement_is_labelled_and_a_wrong_one_has_no_speed(monkeypatch):
     report = {
         "stage": "sm90_fwd",
-        "kernel_ran": True,
+        "kernel_values": "compared",
         "stand_in": False,
         "machine": {"card": "NVIDIA H100"},
         "comparison": {"passed": True, "measures": [{"name": "out", "ratio": 0.5}]},
         "speed": {"tflops": {"sm90_fwd": 123.4}, "to_parent": 1.5, "to_best_peer": None},
     }
+    monkeypatch.setattr(measured.machine, "why_not", lambda *_, **__: None)
     monkeypatch.setattr(measured, "report", lambda stage: report)
     recorded, fresh = measured.measure("sm90_fwd").markdown.splitlines()[2:]
     assert "**Recorded**" in recorded
-    assert "**Measured now** on an NVIDIA H100: one case | 123 TFLOP/s | 1.50x |  | passes" in fresh
+    assert "**Measured now** on an NVIDIA H100: one case | 123 TFLOP/s | 1.50x |  | " in fresh
+    assert "its values match the reference" in fresh
 
     del report["speed"]
     report["comparison"] = {"passed": False, "measures": [{"name": "out", "ratio": "inf"}]}
-    assert "|  |  |  | **fails**" in measured.measure("sm90_fwd").markdown
+    assert "|  |  |  | its values are **wrong**" in measured.measure("sm90_fwd").markdown
 
 
 @pytest.mark.parametrize("stage", ["sm120_fwd", "sm120_fwd_fp8"])
@@ -109,7 +163,7 @@ def test_a_serving_stage_is_measured_on_decoding_as_its_record_is(monkeypatch, s
         flops = 4 * asked.heads * asked.seqlen_k * asked.head_dim
         report = {
             "stage": stage,
-            "kernel_ran": True,
+            "kernel_values": "compared",
             "stand_in": False,
             "machine": {"card": "NVIDIA H100"},
             "comparison": {"passed": True, "measures": []},

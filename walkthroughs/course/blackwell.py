@@ -16,6 +16,24 @@ from flash_ladder.common.config import Config
 
 _SCORES = 128 * 128
 GEMM_CYCLES, EXP_CYCLES = 2 * _SCORES * 128 // 8192, _SCORES // 16
+_CHANNELS = ("Q", "K", "V", "keys", "queries", "dO")
+_UNTIMED = (
+    # Setting up, and working out places and views.
+    *("Signal.open", "Softmax.start", "maps.open", "varlen.maps", "tmem_map.one_tile"),
+    *("tensor_cores.allocate", "tensor_cores.row_block_of", "cores.free", "smem.allocate"),
+    *("smem.swizzled", "cute.make_rmem_tensor", "block_idx", "warp_idx", "lane_idx", "Int32"),
+    *("scheduler.tile", "tile.keys", "tile.block_range", "tile.k.matrix", "keys.start"),
+    *("q_blocks.at", "ragged_maps.coord", "backward.coord", "backward.statistics_coord"),
+    *("dQ.at", "toint", "slot", "queries.tiles", "rows_of", "transposed", "cute.local_tile"),
+    *("cute.size", "fragments.flat", "fragments.columns_from"),
+    # Copies, fences and arithmetic that are small beside the exponentials.
+    *("cores.load", "cores.store", "copy.store", "cute.autovec_copy", "tma.publish"),
+    *("tma.wait_for_stores", "fragments.rounded", "LSE", "sum_OdO", "transposed_mask.apply"),
+    # The one stage that has this barrier is drawn as a single role, which has nobody to wait for.
+    "sync_threads",
+    # The epilogue, which comes after all that a timeline shows.
+    *("bad_tables.check_tile", "epilogue.store", "fragments.scale", "copy.store_rows"),
+)
 
 
 def roles(stage: str, tiles: int) -> dict[str, list[Step]]:
@@ -40,7 +58,7 @@ def _calls(stage: str, tiles: int) -> dict[str, list[Call]]:
         return {"all warps": of("kernel")}
     found = {"load": of("load_warp"), "MMA": of("mma_warp")}
     if stage == "sm100_bwd":
-        return found | {"compute": of("compute_warp"), "reduce": of("reduce_warp")}
+        return found | {"compute": of("compute_warp"), "dQ reduce": of("reduce_warp")}
     softmax = {f"softmax {name}": of("softmax_warp", i=i) for i, name in enumerate("ab")}
     return found | softmax | {"correction": of("correction_warp")}
 
@@ -79,23 +97,28 @@ def _steps(
             step, tile = divmod(number(name), q_tiles)
             label = f"{name}{'ab'[tile] * (q_tiles > 1)} {step}"
             yield Start("tensor cores", label, GEMM_CYCLES, None)
-        elif call.matches("load", "fill") and call.owner != "cores":
+        elif call.matches("load", "fill") and call.owner in _CHANNELS:
             ring = 2 if call.owner == "queries" else cfg.slots
             if n >= ring:
                 yield from (Wait((call.owner, n - ring, giver)) for giver in givers[call.owner])
             label = {"keys": "K", "queries": "Q"}.get(call.owner, call.owner)
             yield Start("TMA", f"{label} {n}", 400, (call.owner, "full", n))
-        elif call.matches("wait", "wait_all") and "_" not in call.owner:  # a channel
+        elif call.matches("wait", "wait_all") and call.owner in _CHANNELS:
             yield Wait((call.owner, "full", n))
-        elif call.matches("wait") and n >= 0:  # a signal
-            assert givers[call.owner], f"nobody gives {call.owner}"
-            yield from (Wait((call.owner, n, giver)) for giver in givers[call.owner])
-        elif call.matches("step", "probabilities"):
+        elif call.matches("wait") and givers.get(call.owner):  # a signal
+            if n >= 0:  # step -1 counts as given from the start
+                yield from (Wait((call.owner, n, giver)) for giver in givers[call.owner])
+        elif call.matches("softmax.step", "softmax[0].step", "softmax[1].step", "probabilities"):
             yield from compute("P", exp_cycles, calls_a_step=2 if "[" in call.name else 1)
         elif call.matches("softmax_backward"):
             yield from compute("dS", exp_cycles // 2, calls_a_step=2)
-        elif call.matches("forward.rescale") and role != "correction":  # which seldom has to
-            yield Start("arithmetic", "rescale", exp_cycles // 2, done := (role, number("rescale")))
-            yield Wait(done)
+        elif call.matches("forward.rescale"):
+            if role != "correction":  # which has a rescale threshold, and so seldom has to
+                yield from compute("rescale", exp_cycles // 2)
         elif call.matches("tma.add"):
             yield from compute("add", exp_cycles // 2, calls_a_step=2)
+        elif not call.matches(*_UNTIMED):
+            raise LookupError(
+                f"the timing model does not know `{call.name}`: give it steps in "
+                "`course.blackwell._steps`, or add it to `_UNTIMED` there"
+            )

@@ -30,7 +30,7 @@ _UNTIMED = (
 
 
 class Translator:
-    """One role's calls, as steps. It counts GEMMs and turns, as the hardware does."""
+    """One role's calls, as steps. It counts GEMMs and barrier arrivals, as the hardware does."""
 
     def __init__(self, stage: str, group: int | None, softmax: float) -> None:
         cfg, backward = compiled.config(stage), "bwd" in stage
@@ -67,7 +67,7 @@ class Translator:
         elif call.matches("exchange.wait", "dS.wait"):
             yield from (Wait(("dS", first, group)) for group in GROUPS)
         elif call.matches("pingpong.wait", "pingpong.arrive", "PingPongBarrier.start"):
-            yield from self._turn(call)
+            yield from self._pingpong(call)
         elif not call.matches(*_UNTIMED):
             raise LookupError(
                 f"the timing model does not know `{call.name}`: give it steps in "
@@ -85,12 +85,12 @@ class Translator:
         else:
             yield Wait((channel, "full", n))
 
-    def _turn(self, call: Call) -> Iterator[Step]:
+    def _pingpong(self, call: Call) -> Iterator[Step]:
         if call.matches("wait"):
-            yield Wait(("turn", self.group, self._count("turns taken")))
+            yield Wait(("ping-pong", self.group, self._count("ping-pong waits")))
         elif call.matches("arrive") or self.group == GROUPS[-1]:  # the last one starts the first
-            turn = ("turn", int(not self.group), self._count("turns given"))
-            yield Start("barriers", "", TICK, turn)  # so the next one's requests come after ours
+            arrival = ("ping-pong", int(not self.group), self._count("ping-pong arrivals"))
+            yield Start("barriers", "", TICK, arrival)  # so the other's requests come after ours
 
     def _compute(self, name: str, cycles: int) -> Iterator[Step]:
         label = f"{name} {self._count(name)}"

@@ -3,15 +3,16 @@
 import json
 import subprocess
 import sys
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
 from course.text import Text, table
 from flash_ladder import ladder
-from flash_ladder.tools import grid, machine, results
+from flash_ladder.tools import grid, machine, prove, results
 from flash_ladder.tools.bench import best_peer, ratio
 from flash_ladder.tools.results import Record
-from stage_tables import RESULTS, card, evidence, headline, in_own_unit, staleness
+from stage_tables import RESULTS, card, headline, how_run, in_own_unit, staleness
 
 COUNTERS = {
     "tensor_core_percent": "Tensor cores busy, %",
@@ -37,6 +38,18 @@ def counters(stage: str) -> dict[str, float]:
 
 def tflops(stage: str, case: str) -> float:
     return recorded(results.SPEED, stage)["tflops"][case][stage]
+
+
+def gains(stage: str) -> Text:
+    """The recorded speed over the parent's, at 4,096 tokens with no mask, for two head dims."""
+    found, record = ladder.find(stage), recorded(results.SPEED, stage)
+    rows = []
+    for dim, heads in ((64, 32), (128, 16)):
+        rates = record["tflops"][f"dense-b4-q4096-k4096-h{heads}x{heads}-d{dim}-full"]
+        rows.append([dim, ratio(rates[stage] / rates[found.parent])])
+    header = ["Dim", f"`{stage}` to `{found.parent}`{staleness(found, record)}"]
+    caption = f"*Recorded on an {card(record)}, at 4,096 tokens with no mask.*"
+    return replace(table(header, rows, caption), quoted=True)
 
 
 def profile(*stages: str) -> Text:
@@ -77,7 +90,7 @@ def _count(value: float) -> str:
 
 
 def report(stage: str) -> dict[str, Any]:
-    """What `flash-ladder run` finds. It runs and times the kernel if this machine can."""
+    """What `flash-ladder run` finds, on a machine that can run the stage or its stand-in."""
     command = [sys.executable, "-m", "flash_ladder", "run", stage, "--json"]
     chosen = ladder.find(stage)
     if chosen.serves and not machine.why_not(chosen):  # time it on decoding, as its record is
@@ -90,20 +103,18 @@ def report(stage: str) -> dict[str, Any]:
     return json.loads(done.stdout)
 
 
-def measure(stage: str, without_gpu: bool = True) -> Text:
+def measure(stage: str) -> Text:
     """Speed beside accuracy: as recorded, and afresh if this machine runs the stage.
 
-    If it does not, `without_gpu` says whether to check what can be checked, which takes a while.
+    If it does not, nothing is checked, and the last row says so. Proofs would take minutes, and
+    the torch model says nothing about the kernel.
     """
-    rows = [_as_recorded(ladder.find(stage))]
-    if without_gpu or machine.why_not(ladder.find(stage), stand_in=True) is None:
-        found = report(stage)
-        verdicts = (f"{proof['about']}: `{proof['result']}`" for proof in found.get("proofs", []))
-        rows += [
-            _as_found(found),
-            *(["Here: the static verifier", "", "", "", v] for v in verdicts),
-        ]
-    return table([f"`{stage}`", "Speed", "To parent", "To best peer", "Accuracy"], rows)
+    chosen = ladder.find(stage)
+    obstacle = machine.why_not(chosen, stand_in=True)
+    here = _not_run(chosen, obstacle) if obstacle else _as_found(report(stage))
+    header = [f"`{stage}`", "Speed", "To parent", "To best peer", "What was checked of the kernel"]
+    rows = [_as_recorded(chosen), *_as_proved(chosen), here]
+    return replace(table(header, rows), quoted=obstacle is not None)
 
 
 def _as_recorded(stage: ladder.Stage) -> list[str]:
@@ -111,20 +122,50 @@ def _as_recorded(stage: ladder.Stage) -> list[str]:
         results.read(RESULTS / f).get(stage.name) for f in (results.SPEED, results.PARITY)
     )
     if speed is None or (found := headline(stage, speed)) is None:
-        return ["**Recorded:** no speed", "", "", "", evidence(stage, parity)]
+        return ["**Recorded:** no speed", "", "", "", _as_tested(stage, parity)]
     rate, mean = found
     where = f"**Recorded** on an {card(speed)}: mean of {mean.cases} cases{staleness(stage, speed)}"
     figures = rate, ratio(mean.to_parent), ratio(mean.to_best_peer)
-    return [where, *figures, evidence(stage, parity)]
+    return [where, *figures, _as_tested(stage, parity)]
+
+
+def _as_tested(stage: ladder.Stage, parity: Record | None) -> str:
+    if parity is None:
+        return "**not run**"
+    verdict = "match" if parity["passed"] else "**do not all match**"
+    where = f"on an {card(parity)}: {how_run(stage, parity)}"
+    return f"{parity['cases']} cases {verdict} the reference, {where}"
+
+
+def _as_proved(stage: ladder.Stage) -> list[list[str]]:
+    """A row for the recorded proofs, if the stage has any. Those of planted faults do not count."""
+    record = results.read(RESULTS / results.PROOFS).get(stage.name)
+    if record is None:
+        return []
+    verdicts = Counter(proof["result"] for proof in record["proofs"] if not proof["is_fault"])
+    values, races = verdicts["verified"] or "none", verdicts["race_free"] or "none"
+    found = f"proofs on small problems: {values} of values, and {races} of races and hangs alone"
+    if not all(proof["holds"] for proof in record["proofs"]):
+        found = "**a proof fails**"
+    return [[f"**Recorded** by the static verifier{staleness(stage, record)}", "", "", "", found]]
+
+
+def _not_run(stage: ladder.Stage, obstacle: str) -> list[str]:
+    found = "its values were **not checked** here"
+    if prove.reads(stage):
+        found += f"; `flash-ladder run {stage.name} --prove` runs its proofs"
+    else:
+        found += f", and it has no proofs: {prove.why_none(stage)}"
+    return [f"**Not run** here: {obstacle}", "", "", "", found]
 
 
 def _as_found(found: dict[str, Any]) -> list[str]:
+    assert found["kernel_values"] == "compared", "otherwise the comparison is the torch model's"
     ratios = {m["name"]: float(m["ratio"]) for m in found["comparison"]["measures"]}
     errors = ", ".join(f"{name} {value:.2f}" for name, value in ratios.items())
-    verdict = "passes" if found["comparison"]["passed"] else "**fails**"
-    accuracy = f"{verdict}; error over bound: {errors}"
-    if not found["kernel_ran"]:
-        return ["Here: the torch model, with this stage's tiles", "", "", "", accuracy]
+    verdict = "match the reference" if found["comparison"]["passed"] else "are **wrong**"
+    subject = "the stand-in's" if found["stand_in"] else "its"
+    accuracy = f"{subject} values {verdict}; error over bound: {errors}"
     where = f"**Measured now** on an {found['machine']['card']}: one case"
     if found["stand_in"]:
         where = f"**Run now** over a slow stand-in, on an {found['machine']['card']}"

@@ -16,7 +16,7 @@ _COLUMNS = 24  # of the accumulator, to draw
 def stepper(
     q: Tensor, k: Tensor, v: Tensor, head: int, row: int, tile_k: int, **options: Any
 ) -> Stepper:
-    """One frame for each tile of keys that this query visits."""
+    """One frame for each tile of keys in this query's block range."""
     q, k, v = (tensor[:1, :, head : head + 1] for tensor in (q, k, v))
     everyone = flash_oracle.tiled.forward_steps(q, k, v, tile_q=1, tile_k=tile_k, **options)
     steps = [step for step in everyone if step.rows[0] == row]

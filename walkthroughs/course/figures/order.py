@@ -1,9 +1,9 @@
-"""How the order of tiles decides when the last SM finishes."""
+"""How the order of work tiles decides when the last SM finishes."""
 
 import heapq
 
 from course.figures.canvas import COLOURS, Picture, panels
-from course.figures.tiles import kernel_mask, visited
+from course.figures.tiles import block_starts, kernel_mask
 
 TILE = 128
 
@@ -11,9 +11,10 @@ TILE = 128
 def finish(length: int, heads: int, sms: int) -> Picture:
     """Causal tiles, each taken by the first SM that comes free."""
     mask = kernel_mask(length, length, causal=True)
-    steps = [len(visited(mask, row, TILE, TILE)) for row in range(0, length, TILE)]
+    steps = [len(block_starts(mask, row, TILE, TILE)) for row in range(0, length, TILE)]
     in_order = [(head, cost) for head in range(heads) for cost in steps]
-    orders = {"In order": in_order, "Longest first": sorted(in_order, key=lambda tile: -tile[1])}
+    longest_first = sorted(in_order, key=lambda tile: -tile[1])
+    orders = {"In order": in_order, "Longest first (LPT)": longest_first}
 
     figure, axes = panels(3.6, rows=2, sharex=True)
     for ax, (title, tiles) in zip(axes, orders.items(), strict=True):

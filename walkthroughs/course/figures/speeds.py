@@ -79,7 +79,7 @@ def by_case(
 def roofline(
     intensities: Mapping[str, float], achieved: Mapping[str, tuple[float, float]]
 ) -> Picture:
-    """Marks on the roof at some intensities, and recorded `(intensity, TFLOP/s)` below it."""
+    """Marks on the roof at some intensities, and stages' `(intensity, TFLOP/s)` below it."""
 
     def roof(intensity: float) -> float:
         return min(PEAK_FLOPS, PEAK_BYTES * intensity) / 1e12
@@ -90,8 +90,10 @@ def roofline(
     for name, x in intensities.items():
         ax.plot(x, roof(x), "o", color="w", markeredgecolor=ORANGE, markeredgewidth=2)
         ax.annotate(name, (x, roof(x)), (-5, 7), textcoords="offset points", ha="right", size=8)
+    cards = {card(r) for stage, r in recorded(results.SPEED).items() if stage.name in achieved}
+    label = f"recorded on an {' and '.join(sorted(cards))}"
     for i, (name, point) in enumerate(achieved.items()):
-        ax.plot(*point, "o", color=BLUE, markersize=5, label="" if i else "recorded on an H200")
+        ax.plot(*point, "o", color=BLUE, markersize=5, label="" if i else label)
         ax.annotate(name, point, (7, -3), textcoords="offset points", size=8)
     ax.set(xlabel="FLOPs for each byte of global memory", ylabel="TFLOP/s", ylim=(2, 2500))
     ax.set_xlim(0.2, corners[-1])

@@ -1,4 +1,4 @@
-"""Which tiles a kernel visits, according to the kernels' own `Mask`."""
+"""The block ranges that a kernel takes, according to the kernels' own `Mask`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -21,13 +21,14 @@ def kernel_mask(len_q: int, len_k: int, **options: Any) -> Mask:
     return Window(parsed.left, parsed.right, int(parsed.bottom_right)).over(len_q, len_k)
 
 
-def visited(mask: Mask, row: int, tile_q: int, tile_k: int) -> list[int]:
-    """The first key of each tile that the queries from `row` on visit, in order."""
+def block_starts(mask: Mask, row: int, tile_q: int, tile_k: int) -> list[int]:
+    """The first key of each tile in the block range of the queries from `row` on, in order."""
     blocks = mask.block_range(row, tile_q, tile_k)
     return [blocks.start(step) for step in range(blocks.count)]
 
 
-def visits(length: int, tile: int, masks: Mapping[str, dict[str, Any]]) -> Picture:
+def block_ranges(length: int, tile: int, masks: Mapping[str, dict[str, Any]]) -> Picture:
+    """For each mask, the tiles of S that are skipped, masked and taken whole."""
     figure, axes = panels(3.1, columns=len(masks), squeeze=False)
     for ax, (title, options) in zip(axes[0], masks.items(), strict=True):
         zeros = torch.zeros(1, length, 1, 1)
@@ -37,15 +38,13 @@ def visits(length: int, tile: int, masks: Mapping[str, dict[str, Any]]) -> Pictu
     axes[0, 0].set_ylabel("query")
     legend = [Patch(color=colour, label=kind) for kind, colour in _KINDS.items()]
     figure.legend(handles=legend, loc="outside lower center", ncols=3)
-    return Picture.of(
-        figure, "Whole, masked and skipped tiles, numbered in the order of the visits"
-    )
+    return Picture.of(figure, "Whole, masked and skipped tiles, numbered in the order of the loop")
 
 
 def _draw(ax: Axes, mask: Mask, seen: Tensor, tile: int) -> int:
     length, count = len(seen), 0
     for row in range(0, length, tile):
-        order = visited(mask, row, tile, tile)
+        order = block_starts(mask, row, tile, tile)
         count += len(order)
         for key in range(0, length, tile):
             whole = bool(seen[row : row + tile, key : key + tile].all())
@@ -66,9 +65,9 @@ def owners(length: int, tile: int, index: int) -> Picture:
     mask = kernel_mask(length, length, causal=True)
     start, starts = index * tile, range(0, length, tile)
     work = {
-        "Forward: a CTA keeps queries": [(start, k) for k in visited(mask, start, tile, tile)],
+        "Forward: a CTA keeps queries": [(start, k) for k in block_starts(mask, start, tile, tile)],
         "Backward: a CTA keeps keys": [
-            (row, start) for row in visited(mask.transposed(length), start, tile, tile)
+            (row, start) for row in block_starts(mask.transposed(length), start, tile, tile)
         ],
     }
     sums = (
@@ -78,7 +77,7 @@ def owners(length: int, tile: int, index: int) -> Picture:
     figure, axes = panels(3.3, columns=2, width=6.5)
     for ax, (title, mine), note in zip(axes, work.items(), sums, strict=True):
         for row in starts:
-            for key in visited(mask, row, tile, tile):
+            for key in block_starts(mask, row, tile, tile):
                 colour = BLUE if (row, key) in mine else PALE
                 ax.add_patch(Rectangle((key, row), tile, tile, facecolor=colour, edgecolor="w"))
         ax.text(length, 0, note, ha="right", va="top", size=8)

@@ -7,7 +7,7 @@ from flash_ladder.sm100.tmem_map import COLUMNS, TmemMap
 
 
 def maps(named: Mapping[str, TmemMap]) -> Picture:
-    """A region that takes turns with another is drawn beneath it."""
+    """A region that shares its columns with another is drawn beneath it."""
     figure, axes = panels(1.15 * len(named) + 0.3, rows=len(named), sharex=True, squeeze=False)
     colours: dict[str, str] = {}
     for ax, (title, layout) in zip(axes[:, 0], named.items(), strict=True):
