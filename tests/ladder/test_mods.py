@@ -45,7 +45,9 @@ SCORE_MODS = {
     "ties": lambda s, b, h, i, j: (
         torch.maximum(s, 0 * s) + torch.minimum(2 * s, s.new_zeros(())) + abs(s) + s.relu()
     ),
-    "clamps": lambda s, b, h, i, j: s.clamp(0, 1) + s.clamp_min(0) + torch.clamp_max(s, i - 3),
+    "clamps": lambda s, b, h, i, j: (
+        s.clamp(-0.5, 1) + s.clamp_min(0.5) + torch.clamp_max(s, i - 2.5)
+    ),
     "where": lambda s, b, h, i, j: (
         torch.where(i > j, s, 2 * s) + s.where(j > 3, -s) + ALONE.where(i == 2, s)
     ),
@@ -116,6 +118,12 @@ def test_a_score_mod_and_its_slope(dsl, name):
     torch.testing.assert_close(found.get("slope", slope * 0 + 1), slope, rtol=1e-5, atol=1e-5)
 
 
+def test_a_clamp_has_a_slope_of_1_at_its_bounds(dsl):
+    """torch is no reference for this: it has 1 there up to 2.13, and 0 or 0.5 from 2.14."""
+    traced = mods.trace("cpu", score_mod=lambda s, b, h, i, j: s.clamp(0, 1) + s.clamp_max(0))
+    assert (in_the_dsl(traced, ["slope"], torch.zeros(SHAPE)) == 2).all()
+
+
 @pytest.mark.parametrize("name", MASK_MODS)
 def test_a_mask_mod(dsl, name):
     (found,) = in_the_dsl(mods.trace("cpu", mask_mod=MASK_MODS[name]), ["mask"], torch.zeros(SHAPE))
@@ -183,7 +191,7 @@ def blocks(*sizes, **more):
 def test_a_block_mask_gets_the_lists_that_it_lacks():
     whole = blocks(1, 1, 300, 400)
     by_row = whole.kv_num_blocks, whole.kv_indices, whole.full_kv_num_blocks, whole.full_kv_indices
-    half = type(whole).from_kv_blocks(*by_row, compute_q_blocks=False)
+    half = type(whole).from_kv_blocks(*by_row, seq_lengths=(300, 400), compute_q_blocks=False)
     ours, right = (mods.trace("cpu", block_mask=mask).tensors for mask in (half, whole))
     assert all(torch.equal(a, b) for a, b in zip(ours, right, strict=True))
     no_full = mods.trace("cpu", block_mask=type(whole).from_kv_blocks(*by_row[:2])).tensors

@@ -32,6 +32,18 @@ def test_with_the_kernels(gpu, request):
     torchrun(request.config.rootpath, 2, "cuda")
 
 
+def test_autocast_lowers_mixed_inputs(monkeypatch):
+    """Rotary embeddings leave Q and K in fp32."""
+    monkeypatch.setattr(dist, "get_rank", lambda group: 0)
+    monkeypatch.setattr(dist, "get_world_size", lambda group: 1)
+    q, k, v = torch.randn(3, 1, 8, 2, 64)
+    expected = ring.attention(q.bfloat16(), k.bfloat16(), v.bfloat16(), oracle=True)
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda: True)
+    monkeypatch.setattr(torch, "get_autocast_dtype", lambda device: torch.bfloat16)
+    found = ring.attention(q, k, v.bfloat16(), oracle=True)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("ranks", [1, 2, 5])
 def test_a_causal_mask_gives_every_rank_the_same_work(ranks):
     def pairs(block):

@@ -17,17 +17,9 @@ from cutlass.cute.runtime import from_dlpack
 import flash_oracle
 from flash_ladder import abi, ladder
 from flash_ladder.common.scheduler import LptScheduler
-from flash_ladder.compiling import (
-    compiler,
-    entry,
-    fake_tensors,
-)
-from flash_ladder.features import (
-    gqa_order,
-    pack_gqa,
-    varlen,
-)
-from flash_ladder.runtime import launch
+from flash_ladder.compiling import compiler, entry, fake_tensors
+from flash_ladder.features import gqa_order, pack_gqa, varlen
+from flash_ladder.runtime import bad_tables, launch
 from flash_ladder.runtime.options import parse
 from flash_ladder.tools import modded
 from flash_ladder.tools.workload import Workload
@@ -51,14 +43,14 @@ PAGED = Workload(
 )
 FORWARD = BOTH_WAYS | {f"pages of {n}": replace(PAGED, page_size=n) for n in (16, 128)}
 
-NO_FRAME = -(2**31)
-Note = namedtuple("Note", "ticket sequence head head_kv resident streamed partial corners")
+NO_VIEW = -(2**31)
+Note = namedtuple("Note", "work_id sequence head head_kv resident streamed partial coords")
 
 
 def numbers_of(coord):
-    """The row, the head, where the frame starts if there is one, and the batch entry."""
+    """The row, the head, where the view starts if there is one, and the batch entry."""
     if len(coord) == 3:
-        return [*coord[:2], NO_FRAME, coord[2]]
+        return [*coord[:2], NO_VIEW, coord[2]]
     row, (start, head, entry_) = coord
     return [row, head, start, entry_]
 
@@ -113,7 +105,7 @@ class Walk:
         self.cfg = compiler.configure(spec)
 
         def open_(tensor):
-            return from_dlpack(tensor).mark_layout_dynamic(tensor.ndim - 1)
+            return from_dlpack(tensor.contiguous().clone()).mark_layout_dynamic(tensor.ndim - 1)
 
         last = fake_tensors.numbers(abi.Scalars, call.scalars)
         if spec.extras:
@@ -143,12 +135,12 @@ class Walk:
         options, length = self.x.options, self.lengths(side)[sequence]
         tensor = getattr(self.x, side)
         page_size = self.workload.page_size if side == "k" else None
-        frame, extent = 16 if page_size else 128, tensor.shape[-3]
+        view, extent = 16 if page_size else 128, tensor.shape[-3]
 
         def found(i):
-            if place == NO_FRAME:
+            if place == NO_VIEW:
                 return (entry_, row + i) if row + i < extent else None
-            return (entry_, place + row + i) if row + i < frame else None
+            return (entry_, place + row + i) if row + i < view else None
 
         def right(i):
             if first + i >= length:
@@ -184,6 +176,7 @@ class Walk:
 def on_the_host(dsl, monkeypatch):
     monkeypatch.setattr(varlen, "uniform", lambda value: value)
     monkeypatch.setattr(launch, "_card", lambda device, traced: (3, torch.zeros(1)))
+    monkeypatch.setattr(bad_tables, "log_address", lambda: 0)
 
 
 @pytest.mark.parametrize("name", FORWARD)
