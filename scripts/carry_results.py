@@ -51,8 +51,9 @@ def digests(name: str, arch: str | None) -> Digests:
             claims = [claim.name for claim in CLAIMS.values() if claim.stage == name]
             return dict(zip(claims, pool.map(_of_claim, claims), strict=True))
         stage, card = ladder.STAGES[name], cards.capability_of(arch)
-        taken = (case for case in (*cases.CASES, *grid.GRID) if case.accepted_by(stage, card))
-        specs = {case.name: case.specs(stage, card) for case in taken}
+        timed = (case for case in grid.GRID if case.accepted_by(stage, card))
+        specs = {case.name: case.specs(stage, card) for case in cases.for_stage(stage, card)}
+        specs |= {case.name: case.specs(stage, card) for case in timed}
         distinct = list({spec for each in specs.values() for spec in each})
         found = dict(zip(distinct, pool.map(_of_spec, distinct), strict=True))
         return {case: " ".join(found[spec] for spec in each) for case, each in specs.items()}

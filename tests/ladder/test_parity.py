@@ -1,12 +1,17 @@
 """Every stage against the oracle, on every case that it accepts."""
 
+import contextlib
+
 import pytest
 import torch
 
 import flash_ladder
 import flash_oracle
-from flash_ladder import ladder
+from flash_ladder import cards, ladder
+from flash_ladder.runtime import options, plan
 from flash_ladder.tools import cases, machine, parity, results
+from flash_ladder.tools.workload import FOR_CHECKING, stage_argument
+from flash_oracle import tiled
 
 
 def suite():
@@ -21,10 +26,8 @@ def suite():
 
 @pytest.mark.parametrize(("stage", "case"), list(suite()))
 def test_parity(stage, case):
-    report = parity.check(stage, case.inputs("cuda"))
-    assert report.passed, str(report)
-    needed = {"out", "lse", *(("dq", "dk", "dv") if stage.is_backward else ())}
-    assert needed <= {measure.name for measure in report.measures}
+    wrong = parity.fault(stage, case, "cuda")
+    assert wrong is None, wrong
 
 
 def test_the_conformance_suite(gpu):
@@ -52,7 +55,7 @@ def test_case_names_are_unique():
 
 def test_some_stage_takes_each_case():
     taken = {case.name for stage in ladder.STAGES.values() for case in cases.for_stage(stage)}
-    assert taken == {case.name for case in cases.CASES}
+    assert taken >= {case.name for case in cases.FOR_KERNELS}
 
 
 def test_fresh_tensors_are_poisoned():
@@ -61,11 +64,57 @@ def test_fresh_tensors_are_poisoned():
     assert not torch.are_deterministic_algorithms_enabled()
 
 
-def test_the_ramp_has_its_closed_form():
-    (case,) = (case for case in cases.CASES if case.name == "ramp-5x2")
-    inputs = case.inputs("cpu")
-    out, _ = flash_oracle.attention(*inputs.qkv, **inputs.options)
-    assert out[0, :, 0, 0].tolist() == [0, 0, 0, 1, 1.5]
+def a_case_of_each_kind():
+    """The first case of each layout, view and source of mods, in each pair of dtypes."""
+    kinds = {}
+    for case in cases.CASES:
+        r = case.recipe
+        if "far_apart" not in (r.view or "") and case.workload.batch < 100:
+            mods = bool(case.mods), bool(r.score_mod or r.mask_mod), bool(r.block_mask)
+            kinds.setdefault((r.layout, r.view, mods, case.dtype, r.e4m3_cache), case)
+    return list(kinds.values())
+
+
+@pytest.mark.parametrize("case", a_case_of_each_kind(), ids=lambda case: case.name)
+def test_a_case_is_planned_as_its_real_tensors_are(case):
+    inputs = case.inputs("cpu").traced()
+
+    def from_tensors(stage, card):
+        parsed = options.parse(stage_argument(stage), FOR_CHECKING | inputs.options)
+        with contextlib.suppress(flash_ladder.UnsupportedError):
+            return plan.make(*inputs.qkv, *parsed, stage.is_backward, card).specs
+
+    for stage in ladder.STAGES.values():
+        card = cards.capability_of(stage.arch)
+        planned = case.specs(stage, card) if case.accepted_by(stage) else None
+        assert planned == from_tensors(stage, card)
+
+
+def named(name):
+    return next(case for case in cases.CASES if case.name == name)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "packed-seqused-causal",
+        "packed-q-alone",
+        "packed-k-alone",
+        "equal_1000-fp16",
+        "lengths/3x17-heads=2-sunken",
+        "call_order/51x141-loss=out-refilled",
+    ],
+)
+def test_the_model_passes_and_a_wrong_one_fails(name, model_for_kernels, monkeypatch):
+    stage, right = ladder.STAGES["sm90_bwd"], tiled.attention
+    assert parity.fault(stage, named(name), "cpu") is None
+
+    def scaled(*qkv, **given):
+        out, lse = right(*qkv, **given)
+        return 1.1 * out, lse
+
+    monkeypatch.setattr(tiled, "attention", scaled)
+    assert "out is wrong" in parity.fault(stage, named(name), "cpu")
 
 
 def test_racecheck_sees_every_kernel_of_a_stage():

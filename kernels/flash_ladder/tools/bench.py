@@ -110,7 +110,7 @@ def main(args: argparse.Namespace) -> int:
         raise ValueError(f"--only {args.only!r} matches no case of these stages")
     errors = Console(stderr=True)
     if fa4.version() is None:
-        errors.print("FlashAttention-4 is neither installed nor bundled, so it is left out.")
+        errors.print("FlashAttention-4 is not installed, so it is left out.")
 
     records: dict[ladder.Stage, results.Record] = {}
     for backward in sorted({stage.is_backward for stage in stages}):

@@ -3,7 +3,6 @@
 import argparse
 import multiprocessing
 import os
-import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -22,7 +21,7 @@ from flash_ladder.compiling import bundle, cache
 from flash_ladder.errors import KernelUnavailableError
 from flash_ladder.runtime import plan
 from flash_ladder.runtime.options import parse
-from flash_ladder.tools import cases, fa4, grid
+from flash_ladder.tools import cases, grid
 
 _HOST_PYTHON = "3.12"  # what most CUDA images ship
 
@@ -51,7 +50,7 @@ def needed(stages: list[ladder.Stage], capability: cards.Capability) -> list[Spe
     specs = [
         spec
         for stage in stages
-        for workload in (*cases.CASES, *grid.GRID)
+        for workload in (*(case.workload for case in cases.CASES), *grid.GRID)
         if workload.accepted_by(stage, capability)
         for spec in workload.specs(stage, capability)
     ]
@@ -89,10 +88,6 @@ def main(args: argparse.Namespace) -> int:
     for python in args.python or sorted({"{}.{}".format(*sys.version_info), _HOST_PYTHON}):
         if not made.add_wheel(python):
             console.print(f"Could not fetch apache-tvm-ffi for Python {python}: install it there.")
-    wants_fa4 = capability == (9, 0) and not args.specs and fa4.installed_version()
-    if wants_fa4 and not fa4.tape_is_current(made.folder, grid.COMMON):
-        with console.status("compiling FlashAttention-4, for the benchmark"):
-            _record_fa4(made.folder)
     print(
         f"{len(specs)} kernels. On the host, set FLASH_LADDER_BUNDLE to its copy of {made.folder}."
     )
@@ -115,12 +110,3 @@ def _wanted(args: argparse.Namespace, capability: cards.Capability) -> list[Spec
         known = sorted({stage.arch for stage in ladder.STAGES.values()})
         raise ValueError(f"no stage runs on {arch}: there are stages for {', '.join(known)}")
     return needed(stages, capability) + [kv_cache.append_spec(arch, size) for size in (1, 2)]
-
-
-def _record_fa4(folder: Path) -> None:
-    command = [sys.executable, "-m", "flash_ladder.tools.fa4_recorder", str(folder)]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        raise KernelUnavailableError(
-            f"our kernels are bundled, but FlashAttention-4 could not be:\n{done.stderr[-2000:]}"
-        )

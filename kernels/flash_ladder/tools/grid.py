@@ -82,18 +82,13 @@ _UNTUNED = (
 )
 """No tile shape was chosen by these. They show whether the other figures carry over."""
 
-COMMON = (
+GRID = (
     *_DENSE.values(),
     _case("gqa", 2, (8192, 8192), (32, 8), 128, "causal"),
     _case("window", 1, (16384, 16384), (32, 8), 128, "w1023"),
     _packed(_documents(2 * TOKENS)),
     *_DECODE,
     *_UNTUNED,
-)
-"""The cases that FlashAttention-4 is timed on."""
-
-GRID = (
-    *COMMON,
     _variant("alibi", _DENSE[128, "causal", 4096], mods=modded.alibi),
     _variant(
         "documents",

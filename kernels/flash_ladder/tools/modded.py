@@ -1,4 +1,7 @@
-"""The mods of the parity suite and the benchmark. Each function gives a workload's options."""
+"""Mods that read tensors or skip blocks, for the parity suite and the benchmark.
+
+Each function gives the options for a workload's sizes.
+"""
 
 from collections.abc import Callable
 from typing import Any

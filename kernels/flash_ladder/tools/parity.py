@@ -6,6 +6,7 @@ address ruins the CUDA context.
 
 import argparse
 import contextlib
+import functools
 import os
 import re
 import shutil
@@ -13,6 +14,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,7 @@ from flash_ladder.runtime import launch as launching
 from flash_ladder.runtime import plan, verdicts
 from flash_ladder.runtime.options import parse
 from flash_ladder.tools import cases, machine, results
+from flash_ladder.tools.parity_case import ParityCase
 from flash_ladder.tools.workload import FOR_CHECKING, Inputs, stage_argument
 
 
@@ -85,6 +88,21 @@ def _sum_odo(stage: ladder.Stage, inputs: Inputs, out: Tensor, lse: Tensor) -> d
 
 def check(stage: ladder.Stage, inputs: Inputs) -> flash_oracle.Comparison:
     return judge(stage, *launch(stage, inputs), inputs)
+
+
+def fault(stage: ladder.Stage, case: ParityCase, device: str) -> str | None:
+    """Run the stage on the case, and say what is wrong with its results, if anything."""
+    if not case.needs_runner:
+        report = check(stage, case.inputs(device))
+        needed = {"out", "lse", *(("dq", "dk", "dv") if stage.is_backward else ())}
+        complete = needed <= {measure.name for measure in report.measures}
+        return None if report.passed and complete else str(report)
+    attend = functools.partial(api.attention, stage=stage_argument(stage), **FOR_CHECKING)
+    recipe = replace(case.recipe, loss="out" if stage.is_backward else None)
+    result = recipe.run(attend, case.dtype, device)
+    # NaN behind the mask reaches other rows in any plain P @ V, so there advice is a pass.
+    allowed = ("passed", "advice") if recipe.inputs == "masked_nan" else ("passed",)
+    return None if result.status in allowed else str(result)
 
 
 def judge(
@@ -199,9 +217,9 @@ def _work(name: str, only: str, mode: str) -> int:
             torch.cuda.synchronize()
             print("LAUNCHED", flush=True)
         else:
-            report = check(stage, case.inputs("cuda"))
-            print(f"PASS {case.name}" if report.passed else report, flush=True)
-            failed |= not report.passed
+            wrong = fault(stage, case, "cuda")
+            print(wrong or f"PASS {case.name}", flush=True)
+            failed |= wrong is not None
     return int(failed)
 
 

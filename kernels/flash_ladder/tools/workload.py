@@ -1,4 +1,4 @@
-"""A call of attention, described by numbers: what the benchmark, the parity suite and `run` use."""
+"""A call of attention, described by numbers: what the benchmark, the proofs and `run` use."""
 
 import dataclasses
 import functools
@@ -50,10 +50,6 @@ class Inputs:
             options["mods"] = tracing.trace(self.q.device, **given)
         return dataclasses.replace(self, options=options)
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> "Inputs":
-        changed = {name: change(getattr(self, name)) for name in ("q", "k", "v", "dout")}
-        return Inputs(**changed, dlse=self.dlse, options=self.options)
-
 
 Edit = Callable[[Inputs], Inputs]
 
@@ -93,6 +89,8 @@ class Workload:
         generator = None if meta else torch.Generator(device).manual_seed(seed)
 
         def gaussian(*shape: int, dtype: torch.dtype = self.wide_dtype) -> Tensor:
+            if meta:  # where `randn` is many times slower
+                return torch.empty(shape, dtype=dtype, device=device)
             return torch.randn(shape, dtype=dtype, device=device, generator=generator)
 
         options = dict(self.options)

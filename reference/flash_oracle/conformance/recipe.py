@@ -4,6 +4,21 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeVar
 
 Lengths = int | tuple[int, ...]
+Layout = Literal[
+    "dense", "padded", "packed", "paged", "packed_paged", "packed_q", "packed_k", "packed_padded"
+]
+
+STORAGE: dict[Layout, tuple[str, str]] = {
+    "dense": ("dense", "dense"),
+    "padded": ("padded", "padded"),
+    "packed": ("packed", "packed"),
+    "paged": ("padded", "paged"),
+    "packed_paged": ("packed", "paged"),
+    "packed_q": ("packed", "dense"),
+    "packed_k": ("dense", "packed"),
+    "packed_padded": ("packed_padded", "packed_padded"),  # cu_seqlens and seqused together
+}
+"""How each layout stores the queries, and how it stores the keys."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,7 +37,7 @@ class Recipe:
     dim_v: int | None = None
     inputs: str = "gaussian"  # a name in `values.INPUTS`
 
-    layout: Literal["dense", "padded", "packed", "paged", "packed_paged"] = "dense"
+    layout: Layout = "dense"
     page_size: int = 16
     spare: int = 0  # unused rows: after each padded sequence, or after the last packed one
     unused: Literal["stale", "nan"] = "stale"  # what unused memory holds
@@ -34,7 +49,7 @@ class Recipe:
     window: tuple[int | None, int | None] | None = None
     scale: float | None = None
     softcap: float | None = None
-    sink: float | None = None  # the heads' logits are spread around this
+    sink: float | tuple[float, ...] | None = None  # logits spread around this, or each head's
     descale: Literal["scalar", "per_head"] | None = None
     e4m3_cache: bool = False  # K and V are e4m3, whatever Q is
     score_mod: str | None = None  # a name in `mods.SCORE_MODS`
@@ -47,6 +62,9 @@ class Recipe:
 
     family: str = field(default="custom", compare=False)
     level: str = field(default="default", compare=False)
+
+    # The page table is no wider than it must be, and its unused entries lead far outside the pool.
+    wild_table: bool = field(default=False, kw_only=True)
 
     @property
     def name(self) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -12,7 +13,7 @@ from ..masking import Band
 from ..options import Options
 from ..precision import E4M3, Precision
 from .mods import MASK_MODS, SCORE_MODS
-from .recipe import Recipe
+from .recipe import STORAGE, Recipe
 from .values import INPUTS, Draft
 
 _T = TypeVar("_T")
@@ -33,8 +34,7 @@ def build(case: Recipe, dtype: torch.dtype, device: torch.device, seed: int) -> 
     if case.view is not None:
         q, k, v, dout = _look_up("view", VIEWS, case.view)(q, k, v, dout)
     options = {name: x.to(device) if isinstance(x, Tensor) else x for name, x in options.items()}
-    if case.block_mask is not None:
-        options["block_mask"] = _block_mask(case, device)
+    options |= mod_options(case, device)
 
     if case.loss is None or dtype == E4M3 or case.e4m3_cache:
         return Call(q, k, v, options)
@@ -44,13 +44,14 @@ def build(case: Recipe, dtype: torch.dtype, device: torch.device, seed: int) -> 
     return Call(q, k, v, options, dout, dlse if case.loss in ("lse", "both") else None)
 
 
-def _look_up(field: str, table: Mapping[str, _T], name: str) -> _T:
+def _look_up(field: str, table: Mapping[Any, _T], name: str) -> _T:
     if name not in table:
         raise ValueError(f"{field}={name!r} is unknown: use one of {', '.join(table)}")
     return table[name]
 
 
-def _longest(case: Recipe) -> tuple[int, int]:
+def longest(case: Recipe) -> tuple[int, int]:
+    """The length of the longest sequence of queries, and of keys."""
     len_q, len_k = (
         side if isinstance(side, int) else max(side) for side in (case.len_q, case.len_k)
     )
@@ -58,7 +59,7 @@ def _longest(case: Recipe) -> tuple[int, int]:
 
 
 def _draft(case: Recipe, dtype: torch.dtype, generator: torch.Generator) -> Draft:
-    batch, (len_q, len_k) = len(case._lengths()[0]), _longest(case)
+    batch, (len_q, len_k) = len(case._lengths()[0]), longest(case)
     heads_kv, dim_v = case.heads // case.group, case.dim_v or case.dim
     shapes = [
         (batch, len_q, case.heads, case.dim),
@@ -78,27 +79,36 @@ def _lay_out(
     """Move each sequence's used rows to where the layout keeps them, and fill the rest."""
     tensors = {"q": draft.q, "k": draft.k, "v": draft.v, "dout": draft.dout}
     options: dict[str, Any] = {}
-    if case.layout == "dense":
-        if any(len(set(side)) > 1 for side in case._lengths()):
-            raise ValueError("sequences of unequal lengths need a layout other than 'dense'")
-        return tensors, options
-
-    for side, names, lengths in zip(
-        "qk", (("q", "dout"), ("k", "v")), case._lengths(), strict=True
+    storages = _look_up("layout", STORAGE, case.layout)
+    for side, names, lengths, storage in zip(
+        "qk", (("q", "dout"), ("k", "v")), case._lengths(), storages, strict=True
     ):
+        if storage == "dense":
+            if len(set(lengths)) > 1:
+                raise ValueError(
+                    f"sequences of unequal lengths need a layout other than {case.layout!r}"
+                )
+            continue
         used = torch.tensor(lengths, dtype=torch.int32)
         in_use = torch.arange(tensors[side].shape[1]) < used[:, None]
         sequence, token = in_use.nonzero().T
         at: tuple[Tensor, ...] = (sequence, token)
         shape: tuple[int, ...] = (len(used), in_use.shape[1] + case.spare)
-        if side == "k" and case.layout.endswith("paged"):
-            table = _page_table(used, case.page_size, generator)
+        if storage == "paged":
+            table = _page_table(used, case, generator)
             at = table[sequence, token // case.page_size], token % case.page_size
             shape = (table.numel() + 1, case.page_size)
             if case.evicted:  # the pool's last page belongs to no sequence
                 table = table.masked_fill(_behind_window(case, table), table.numel())
+            if case.wild_table:
+                past_end = torch.arange(table.shape[1]) * case.page_size >= used[:, None]
+                table = table.masked_fill(past_end, 2**30)
             options |= {"page_table": table, "seqused_k": used}
-        elif case.layout.startswith("packed"):
+        elif storage == "packed_padded":
+            offsets = torch.cat([used.new_zeros(1), (used + case.spare).cumsum(0)]).int()
+            at, shape = (offsets[sequence] + token,), (int(offsets[-1]),)
+            options |= {f"cu_seqlens_{side}": offsets, f"seqused_{side}": used}
+        elif storage == "packed":
             at, shape = (torch.arange(len(token)),), (len(token) + case.spare,)
             options[f"cu_seqlens_{side}"] = torch.cat([used.new_zeros(1), used.cumsum(0)]).int()
             options[f"max_seqlen_{side}"] = max(lengths, default=0)
@@ -115,9 +125,13 @@ def _lay_out(
     return tensors, options
 
 
-def _page_table(used: Tensor, page_size: int, generator: torch.Generator) -> Tensor:
+def pages_per_sequence(case: Recipe) -> int:
+    return math.ceil(longest(case)[1] / case.page_size) + (not case.wild_table)
+
+
+def _page_table(used: Tensor, case: Recipe, generator: torch.Generator) -> Tensor:
     """A table of shuffled pages. Entries past a sequence's end point at pages that none uses."""
-    per_sequence = math.ceil(max(used.tolist(), default=0) / page_size) + 1
+    per_sequence = pages_per_sequence(case)
     pages = torch.randperm(len(used) * per_sequence, generator=generator)
     return pages.view(len(used), per_sequence).int()
 
@@ -133,7 +147,9 @@ def _behind_window(case: Recipe, table: Tensor) -> Tensor:
 def _options(case: Recipe, generator: torch.Generator) -> dict[str, Any]:
     plain = ("causal", "align", "window", "scale", "softcap")
     options = {name: value for name, value in case._changed().items() if name in plain}
-    if case.sink is not None:
+    if isinstance(case.sink, tuple):
+        options["sink"] = torch.tensor(case.sink, dtype=torch.float32)
+    elif case.sink is not None:
         options["sink"] = case.sink + torch.randn(case.heads, generator=generator) / 2
     if case.descale is not None:
         per_head = (len(case._lengths()[0]), case.heads // case.group)
@@ -141,10 +157,18 @@ def _options(case: Recipe, generator: torch.Generator) -> dict[str, Any]:
             shape = per_head if case.descale == "per_head" else ()
             values = 1.5 + torch.rand(shape, generator=generator)
             options[name] = 1 / values if name == "k_descale" else values
+    return options
+
+
+def mod_options(case: Recipe, device: torch.device) -> dict[str, Any]:
+    """The `score_mod`, `mask_mod` and `block_mask` that the case names."""
+    options: dict[str, Any] = {}
     if case.score_mod is not None:
         options["score_mod"] = _look_up("score_mod", SCORE_MODS, case.score_mod)
     if case.mask_mod is not None:
         options["mask_mod"] = _look_up("mask_mod", MASK_MODS, case.mask_mod)
+    if case.block_mask is not None:
+        options["block_mask"] = _block_mask(case, device)
     return options
 
 
@@ -153,7 +177,7 @@ def _block_mask(case: Recipe, device: torch.device) -> Any:
 
     mask_mod = _look_up("block_mask", MASK_MODS, str(case.block_mask))
     batch = len(case._lengths()[0])
-    return create_block_mask(mask_mod, batch, case.heads, *_longest(case), device=device)
+    return create_block_mask(mask_mod, batch, case.heads, *longest(case), device=device)
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -172,13 +196,27 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, dout: Tensor) -> tuple[Tensor, ...]:
     return (*torch.cat([q, k, v], dim=-2).split(heads, dim=-2), dout)
 
 
-def _sliced(*tensors: Tensor) -> tuple[Tensor, ...]:
-    """Every other row and the middle dims of a tensor of NaN. Rows stay 16-byte aligned."""
+def _dim_first(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """Store the tensors as `(batch, dim, heads, seqlen)`, so that no row is contiguous."""
+    return tuple(t.transpose(-3, -1).contiguous().transpose(-3, -1) for t in tensors)
+
+
+def _v_by_key(q: Tensor, k: Tensor, v: Tensor, dout: Tensor) -> tuple[Tensor, ...]:
+    """V is contiguous along the sequence, in runs that NaN pads to a multiple of 16 keys."""
+    batch, keys, heads, dim = v.shape
+    room = torch.full((batch, heads, dim, math.ceil(keys / 16) * 16), math.nan, device=v.device)
+    return q, k, room.to(v.dtype).permute(0, 3, 1, 2)[:, :keys].copy_(v), dout
+
+
+def _sliced(*tensors: Tensor, margin: int = 16) -> tuple[Tensor, ...]:
+    """Every other row and the middle dims of a tensor of NaN. A margin of 16 keeps rows aligned."""
     views = []
     for t in tensors:
         *outer, rows, heads, dim = t.shape
-        room = torch.full((*outer, 2 * rows + 1, heads, dim + 32), math.nan, device=t.device)
-        views.append(room.to(t.dtype)[..., 1::2, :, 16:-16].copy_(t))
+        room = torch.full(
+            (*outer, 2 * rows + 1, heads, dim + 2 * margin), math.nan, device=t.device
+        )
+        views.append(room.to(t.dtype)[..., 1::2, :, margin:-margin].copy_(t))
     return tuple(views)
 
 
@@ -187,11 +225,16 @@ def _broadcast(dim: int) -> Callable[..., tuple[Tensor, ...]]:
     return lambda q, k, v, dout: (q, *(t.narrow(dim, 0, 1).expand_as(t) for t in (k, v)), dout)
 
 
-def _far_apart(q: Tensor, k: Tensor, v: Tensor, dout: Tensor) -> tuple[Tensor, ...]:
+def _each_shared(q: Tensor, k: Tensor, v: Tensor, dout: Tensor) -> tuple[Tensor, ...]:
+    """Q is shared along the sequence, K along the batch and V along the heads."""
+    return q[:, :1].expand_as(q), k[:1].expand_as(k), v[:, :, :1].expand_as(v), dout
+
+
+def _far_apart(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Tokens 2 ** 23 elements apart, so that offsets pass 2 ** 31. Little of it is touched."""
-    room = q.new_empty((q.shape[:-2].numel(), 2**23))
-    slots = (room[:, n * 2**16 :][:, : t.shape[-2:].numel()] for n, t in enumerate((q, k, v)))
-    return (*(slot.view(t.shape).copy_(t) for slot, t in zip(slots, (q, k, v), strict=True)), dout)
+    room = tensors[0].new_empty((tensors[0].shape[:-2].numel(), 2**23))
+    slots = (room[:, n * 2**16 :][:, : t.shape[-2:].numel()] for n, t in enumerate(tensors))
+    return tuple(slot.view(t.shape).copy_(t) for slot, t in zip(slots, tensors, strict=True))
 
 
 VIEWS: dict[str, Callable[..., tuple[Tensor, ...]]] = {
@@ -201,5 +244,11 @@ VIEWS: dict[str, Callable[..., tuple[Tensor, ...]]] = {
     "sliced": _sliced,
     "shared_batch": _broadcast(0),
     "shared_heads": _broadcast(-2),
-    "far_apart": _far_apart,
+    "far_apart": lambda q, k, v, dout: (*_far_apart(q, k, v), dout),
+    # No family uses the rest. They are for cases of your own.
+    "all_far_apart": _far_apart,
+    "dim_first": _dim_first,
+    "each_shared": _each_shared,
+    "unaligned": partial(_sliced, margin=1),
+    "v_by_key": _v_by_key,
 }

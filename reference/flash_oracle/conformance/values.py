@@ -115,6 +115,19 @@ def _flat(draft: Draft) -> None:
     draft.v.add_(4)
 
 
+def _nearly_flat(draft: Draft) -> None:
+    """Scores so close that every P rounds the same way, over a V whose mean shows it."""
+    draft.q.div_(300)
+    draft.v.add_(1)
+
+
+def _faint(draft: Draft) -> None:
+    """The first key outweighs each other one by far, but adds nothing to column 0 of out."""
+    draft.q.fill_(1)
+    draft.k.zero_()
+    draft.k[:, 0], draft.v[:, 0, :, 0] = 3, 0
+
+
 def _aligned(draft: Draft) -> None:
     """dS has the sign of K, and O is near zero: nothing cancels in dQ or dK either."""
     sign = (1 - 2 * (torch.arange(draft.k.shape[1]) % 2))[:, None, None]
@@ -153,4 +166,10 @@ INPUTS: dict[str, Callable[[Draft], None]] = {
     "flat": _flat,
     "aligned": _aligned,
     "masked_nan": _masked_nan,
+    # No family uses the rest. They are for cases of your own, such as for a kernel in e4m3.
+    **{f"equal_{n}": partial(_equal, value=float(n)) for n in ("200", "3e6", "1e7", "1e12")},
+    "rising_steeply": partial(_slope, by=200),
+    "falling_steeply": partial(_slope, by=-200),
+    "nearly_flat": _nearly_flat,
+    "faint": _faint,
 }

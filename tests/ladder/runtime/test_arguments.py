@@ -52,10 +52,9 @@ def launched(dsl, as_if_on_hopper, monkeypatch):
 
 def small_cases(stage):
     for case in cases.for_stage(stage, (9, 0)):
-        is_huge = (
-            max(case.batch, case.seqlen_k) > 2048 or "apart" in case.name or "int32" in case.name
-        )
-        if not is_huge and "window-" not in case.name:
+        sizes, view = case.workload, case.recipe.view or ""
+        rows = sizes.batch * sizes.heads * max(sizes.seqlen_q, sizes.seqlen_k)
+        if rows <= 2**17 and "far_apart" not in view and "window-" not in case.name:
             yield case
 
 
@@ -66,13 +65,13 @@ def test_the_parity_suites_launches(launched, name):
     for case in small_cases(stage):
         launched.clear()
         parity.launch(stage, case.inputs("cpu"))
-        planned = case.plan(stage, (9, 0))
+        planned = case.workload.plan(stage, (9, 0))
         assert set(launched) <= set(planned.specs), f"a bundle would lack a kernel of {case.name}"
         assert planned.specs[-1] in launched or not (planned.has_queries and planned.has_keys)
 
 
 def test_a_wrong_argument_does_not_get_that_far(launched, monkeypatch):
-    stage, case = ladder.STAGES["sm90_fwd"], cases.CASES[0]
+    stage, case = ladder.STAGES["sm90_fwd"], cases.CONFORMANCE[0]
     parity.launch(stage, case.inputs("cpu"))
     monkeypatch.setattr(launch.Launcher, "last_argument", lambda call, spec: call.scalars[1:])
     with pytest.raises(ValueError, match="Mismatched tuple size"):

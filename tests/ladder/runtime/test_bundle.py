@@ -75,6 +75,16 @@ print(callable(loader.kernel({spec!r})))
     assert subprocess.check_output([sys.executable, "-c", script], env=environment) == b"True\n"
 
 
+def test_a_bundle_that_holds_flashattention_4s_launches_still_opens(made, spec):
+    """Format 1 allows these two files, which nothing reads now."""
+    made.add(spec)
+    tape = json.dumps({"version": 1, "flash-attn-4": "4.0.0", "calls": {}})
+    (made.folder / "fa4.json").write_text(tape)
+    (made.folder / "fa4.so").write_bytes(b"")
+    assert bundle.Bundle.create(made.folder) == bundle.Bundle.open(made.folder) == made
+    assert loader.entry(spec).folder.is_relative_to(made.folder)
+
+
 def test_a_damaged_kernel_is_not_loaded(made, spec):
     made.add(spec)
     loader.entry(spec).file("so").write_bytes(b"cut short")

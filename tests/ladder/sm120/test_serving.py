@@ -7,7 +7,7 @@ import flash_ladder
 import flash_oracle
 from flash_ladder import ladder
 from flash_ladder.compiling import loader
-from flash_ladder.runtime import launch, plan
+from flash_ladder.runtime import bad_tables, launch, plan
 from flash_ladder.tools import cases, machine, parity
 from flash_ladder.tools.workload import Workload
 
@@ -42,6 +42,7 @@ def test_what_the_kernel_is_handed(monkeypatch):
     handed = []
     monkeypatch.setattr(plan, "capability_of", lambda device: (12, 0))
     monkeypatch.setattr(launch, "_card", lambda device, traced: (170, torch.zeros(1)))
+    monkeypatch.setattr(bad_tables, "log_address", lambda: 0)
     monkeypatch.setattr(loader, "kernel", lambda spec: lambda *given: handed.append(given))
     inputs = Workload("", 2, 1, 1024, 8, 2, page_size=32, e4m3=True).inputs("cpu")
     options = inputs.options | {"k_descale": 0.5, "num_splits": 3}
@@ -63,9 +64,9 @@ def test_what_the_kernel_is_handed(monkeypatch):
 def test_the_cases_of_caches_are_fair_to_a_right_kernel(name):
     """They are full of NaN and wild page numbers, which must be just where no row looks."""
     (case,) = (case for case in cases.CASES if case.name == name)
-    inputs, stage = case.inputs("cpu"), SERVING[2 * case.e4m3]
+    inputs, stage = case.inputs("cpu"), SERVING[2 * case.recipe.e4m3_cache]
     assert inputs.k.float().isnan().any()
-    if case.e4m3:
+    if case.recipe.e4m3_cache:
         result = flash_oracle.fp8.mx_attention(*inputs.qkv, **inputs.options)
     else:
         result = flash_oracle.tiled.attention(*inputs.qkv, **inputs.options)

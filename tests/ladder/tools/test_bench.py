@@ -5,7 +5,7 @@ import torch
 
 import flash_oracle
 from flash_ladder import ladder
-from flash_ladder.tools import bench, fa4, grid, machine, modded, peers, results
+from flash_ladder.tools import bench, grid, machine, modded, peers, results
 from flash_ladder.tools.timing import Contender
 from flash_ladder.tools.workload import Workload
 
@@ -47,12 +47,6 @@ def test_flex_attention_gets_the_grids_problem(monkeypatch, name):
     (out,) = peers.contenders(small, x, backward=False)["flex"].results
     right = flash_oracle.attention(*x.qkv, **x.options)[0]
     assert (out - right).norm() < 0.01 * right.norm()
-
-
-def test_each_e4m3_case_has_a_twin_that_flashattention_4_is_taped_on():
-    taped = set(map(fa4.signature, grid.COMMON))
-    for case in (case for case in grid.GRID if case.e4m3):
-        assert fa4.signature(case.widened(case.inputs("meta"))[0]) in taped
 
 
 def test_the_grid():

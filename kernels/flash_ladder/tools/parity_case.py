@@ -1,0 +1,99 @@
+"""One case of the parity suite: a `Case` of the oracle's, and what only the kernels take."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from flash_ladder import cards, ladder
+from flash_ladder.abi import Spec
+from flash_ladder.tools.workload import Inputs, Workload
+from flash_oracle.conformance import Case, storage
+from flash_oracle.conformance.recipe import STORAGE
+from flash_oracle.precision import E4M3
+
+
+@dataclass(frozen=True)
+class ParityCase:
+    name: str
+    recipe: Case
+    dtype: torch.dtype = torch.bfloat16
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Options that the oracle does not have, such as `num_splits`."""
+    mods: Callable[[Workload, torch.device], dict[str, Any]] | None = None
+    """A function from `modded`. The oracle's own mods are named in the recipe."""
+    documents: tuple[int, ...] = ()
+    """If the mods keep tokens within documents: their lengths, in each sequence."""
+
+    def inputs(self, device: str | torch.device) -> Inputs:
+        """The oracle builds them. A recipe that has no loss gets a Gaussian dO all the same."""
+        call = replace(self.recipe, loss=self.recipe.loss or "out").build(self.dtype, device)
+        options = call.options | self.options
+        if self.mods:
+            options |= self.mods(self.workload, torch.device(device))
+        dout = torch.empty(0) if call.dout is None else call.dout  # e4m3 has no backward
+        return Inputs(call.q, call.k, call.v, dout, call.dlse, options)
+
+    @property
+    def needs_runner(self) -> bool:
+        """Whether the case is more than one call and one comparison, so that `Case.run` runs it."""
+        return self.recipe.order is not None or self.recipe.inputs == "masked_nan"
+
+    def accepted_by(self, stage: ladder.Stage, capability: cards.Capability | None = None) -> bool:
+        """Whether the stage takes the case on that card, or else on the stage's own."""
+        if stage.is_backward and self.recipe.inputs == "masked_nan":
+            return False  # the NaN reaches every gradient
+        return self.workload.accepted_by(stage, capability)
+
+    def specs(self, stage: ladder.Stage, capability: cards.Capability) -> list[Spec]:
+        """The kernels that running this takes; the last is the stage's."""
+        return self.workload.specs(stage, capability)
+
+    @functools.cached_property
+    def workload(self) -> Workload:
+        """A call with the same sizes and options, which can be planned without building tensors."""
+        case = self.recipe
+        plain = ("causal", "align", "window", "scale", "softcap")
+        options = {name: value for name, value in case._changed().items() if name in plain}
+        if case.sink is not None:
+            options["sink"] = [0.0] * case.heads
+        (rows_q, tables_q), (rows_k, tables_k) = _stored(case, "q"), _stored(case, "k")
+        return Workload(
+            self.name,
+            batch=len(case._lengths()[0]),
+            seqlen_q=rows_q,
+            seqlen_k=rows_k,
+            heads=case.heads,
+            heads_kv=case.heads // case.group,
+            head_dim=case.dim,
+            head_dim_v=case.dim_v,
+            dtype=self.dtype,
+            options=options | tables_q | tables_k | self.options,
+            page_size=case.page_size if case.layout.endswith("paged") else None,
+            e4m3=case.e4m3_cache or self.dtype == E4M3,
+            v_by_key=case.view == "v_by_key",
+            mods=self.mods or (lambda _, device: storage.mod_options(case, device)),
+            documents=self.documents,
+        )
+
+
+def _stored(case: Case, side: str) -> tuple[int, dict[str, list[int]]]:
+    """The `Workload`'s seqlen for the queries or the keys, and the tables that go with it."""
+    index = "qk".index(side)
+    how, lengths = STORAGE[case.layout][index], list(case._lengths()[index])
+    longest = storage.longest(case)[index]
+    offsets, used = f"cu_seqlens_{side}", {f"seqused_{side}": lengths}
+    if how == "packed":
+        return sum(lengths) + case.spare, {offsets: [0, *itertools.accumulate(lengths)]}
+    if how == "packed_padded":
+        starts = [0, *itertools.accumulate(length + case.spare for length in lengths)]
+        return starts[-1], {offsets: starts} | used
+    if how == "paged":
+        return storage.pages_per_sequence(case) * case.page_size, used
+    if how == "padded" and (side == "k" or len(set(lengths)) > 1):
+        return longest + case.spare, used
+    return longest, {}
