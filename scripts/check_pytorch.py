@@ -52,6 +52,7 @@ BACKENDS = {
     "sdpa efficient": SDPBackend.EFFICIENT_ATTENTION,
     "sdpa cudnn": SDPBackend.CUDNN_ATTENTION,
 }
+EXACT_LSE = 2**14  # below this, rounding LSE to fp32 changes P by under 0.1%
 CASES = {case.name: case for case in cases()}
 
 
@@ -62,13 +63,9 @@ def load(subject: str) -> Callable[..., Any]:
         return tiled.attention
     if subject == "flex eager":
         return adapters.flex()
-    from torch.fx.experimental import _config as shapes
     from torch.nn.attention.flex_attention import flex_attention
 
-    shapes.use_duck_shape = False  # or two lengths that happen to be equal cost a compile
-    torch._dynamo.config.specialize_float = True  # a softcap must not become a symbol
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1000
-    return adapters.flex(torch.compile(flex_attention, dynamic=True, fullgraph=True))
+    return adapters.flex(torch.compile(flex_attention, fullgraph=True))
 
 
 def visible(case: Case, q: Tensor, k: Tensor) -> Tensor:
@@ -89,7 +86,8 @@ def closed_form(fn: Callable[..., Any], case: Case, dtype: torch.dtype, device: 
     """Run the case's shapes and options with all keys alike, and say what is off by over 5%.
 
     Scores are then equal along each row, so out is the mean of the visible V. With dO = 1, a key's
-    dV is the sum of 1 / count over the rows that see it.
+    dV is the sum of 1 / count over the rows that see it. The gradients are left out where the
+    scores are so large that an fp32 LSE has lost the count, since no kernel can get them right.
     """
     if case.layout != "dense" or case.score_mod or case.sink is not None:
         return None
@@ -114,8 +112,11 @@ def closed_form(fn: Callable[..., Any], case: Case, dtype: torch.dtype, device: 
         grads = torch.autograd.grad(out, leaves, dout) if backward else ()
         return {"out": out.detach(), **dict(zip(("dq", "dk", "dv"), grads, strict=False))}
 
+    scale = case.dim**-0.5 if case.scale is None else case.scale
+    first_key = k[:, :1].double().repeat_interleave(case.group, 2)
+    scores = scale * torch.einsum("bihd,bjhd->bhij", q.double(), first_key)
     try:
-        found = run(backward=case.loss is not None)
+        found = run(backward=case.loss is not None and bool((scores.abs() < EXACT_LSE).all()))
     except NotImplementedError:
         found = run(backward=False)
     for name, got in found.items():
@@ -179,25 +180,6 @@ def supervise(subject: str, names: list[str], args: argparse.Namespace, end: flo
     return records
 
 
-def deal(subject: str, names: list[str], hands: int) -> list[list[str]]:
-    """Share the cases out. Those that can use one compiled kernel stay together, and go first."""
-
-    def kernel(name: str) -> object:
-        case = CASES[name]
-        if subject != "flex compiled":
-            return name
-        if case.layout != "dense" or case.sink is not None:
-            return "declined"
-        masked = case.causal or case.window is not None
-        decodes = isinstance(case.len_q, int) and case.len_q < 128  # it has a kernel of its own
-        alike = replace(case, len_q=0, len_k=0, inputs="", causal=False, window=None, align=None)
-        return alike, masked, decodes
-
-    kinds = [kind for kind, _ in Counter(map(kernel, names)).most_common()]
-    ordered = sorted(names, key=lambda name: kinds.index(kernel(name)))
-    return [[n for n in ordered if kinds.index(kernel(n)) % hands == i] for i in range(hands)]
-
-
 def survey(args: argparse.Namespace) -> None:
     end, on_gpu = time.monotonic() + args.seconds, args.device == "cuda"
     found: Record = {
@@ -216,10 +198,11 @@ def survey(args: argparse.Namespace) -> None:
         found = earlier
 
     jobs = []
-    for subject, hands in SUBJECTS[args.device].items():
+    for subject in dict.fromkeys(args.subject or SUBJECTS[args.device]):
+        processes = SUBJECTS[args.device][subject]
         done = {record["case"] for record in found["subjects"].setdefault(subject, [])}
         todo = [name for name in CASES if name not in done]
-        jobs += [(subject, names) for names in deal(subject, todo, hands)]
+        jobs += [(subject, todo[first::processes]) for first in range(processes)]
     with ThreadPoolExecutor(len(jobs)) as pool:
         results = pool.map(lambda job: supervise(job[0], job[1], args, end), jobs)
         for (subject, _), records in zip(jobs, results, strict=True):
@@ -238,10 +221,17 @@ def main() -> None:
     parser.add_argument("output", type=Path, help="the JSON file to write")
     parser.add_argument("--device", choices=SUBJECTS, default="cpu")
     parser.add_argument("--dtype", choices=("bfloat16", "float16"), default="bfloat16")
+    parser.add_argument(
+        "--subject", action="append", help="just this one, such as 'flex compiled'; may repeat"
+    )
     parser.add_argument("--seconds", type=float, default=80, help="stop every process by then")
     parser.add_argument("--resume", action="store_true", help="run what OUTPUT has not reached")
     parser.add_argument("--worker", nargs="+", help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if unknown := set(args.subject or ()) - SUBJECTS[args.device].keys():
+        parser.error(f"{args.device} has no {min(unknown)!r}: try {list(SUBJECTS[args.device])}")
+    if args.subject and args.output.exists() and not args.resume:
+        parser.error(f"{args.output} would lose its other subjects: name a new file, or --resume")
     if args.worker:
         work(args.worker[0], args.device, getattr(torch, args.dtype), args.output, args.worker[1:])
     else:

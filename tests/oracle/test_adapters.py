@@ -7,6 +7,7 @@ import math
 import pytest
 import torch
 from torch.nn.attention import SDPBackend
+from torch.nn.attention.flex_attention import flex_attention
 
 from flash_oracle import adapters, check, tiled
 from flash_oracle.conformance import Case
@@ -99,6 +100,22 @@ def test_an_adapter_translates_what_it_can_and_declines_the_rest(name):
     assert report.passed, report
     ran = {result.case.family for result in report.results if result.status == "passed"}
     assert families - ran == declined
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_compiled_flex_attention_stays_compiled_past_the_recompile_limit(fullgraph):
+    runs = []
+
+    def counting(graph, example_inputs):
+        return lambda *inputs: (runs.append(graph), graph(*inputs))[1]
+
+    fn = adapters.flex(torch.compile(flex_attention, backend=counting, fullgraph=fullgraph))
+    dims = (8, 16)  # each is a variant of its own
+    with torch.compiler.config.patch(recompile_limit=1):  # lowered, so that two compiles reach it
+        for dim in dims:
+            assert Case(9, 20, dim=dim, softcap=dim / 4).run(fn).status == "passed"
+    assert len(runs) == len(dims)
 
 
 @pytest.mark.parametrize("name", ["fa3", "flashinfer"])

@@ -2,7 +2,6 @@
 
 import re
 import runpy
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -47,8 +46,6 @@ def test_the_closed_form_confirms_only_what_is_wrong():
     closed_form = runpy.run_path(str(ROOT / "scripts" / "check_pytorch.py"))["closed_form"]
     families = ["causal", "window", "heads", "mods", "extremes", "views", "empty"]
     for case in cases(families=families):
-        if case.inputs.startswith("equal_"):  # an fp32 LSE cannot give dV to 5% at these scores
-            case = replace(case, loss=None)
         assert closed_form(tiled.attention, case, torch.bfloat16, "cpu") is None, case
 
     def top_left(q, k, v, causal):
@@ -56,3 +53,8 @@ def test_the_closed_form_confirms_only_what_is_wrong():
 
     two_by_five = cases(families="causal")[0]
     assert closed_form(top_left, two_by_five, torch.bfloat16, "cpu").endswith("is 1, not 2.5")
+
+    def doubled_dv(q, k, v, causal):
+        return tiled.attention(q, k, 2 * v - v.detach(), causal=causal)
+
+    assert closed_form(doubled_dv, two_by_five, torch.bfloat16, "cpu").startswith("dv")

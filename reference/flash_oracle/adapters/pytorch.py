@@ -49,7 +49,12 @@ def sdpa(
 
 
 def flex(fn: Callable[..., Any] | None = None) -> Callable[..., tuple[Tensor, Tensor]]:
-    """For `flex_attention`. Pass `torch.compile(flex_attention)` to check its kernels."""
+    """For `flex_attention`. Pass `torch.compile(flex_attention)` to check its kernels.
+
+    The suite needs far more than the 8 variants that `torch.compile` keeps of one function, after
+    which it would run the unfused code or raise. So with `fn`, each call starts with
+    `torch.compiler.reset()`, and gets the kernel that a new process would.
+    """
     from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 
     theirs: Callable[..., Any] = fn or flex_attention
@@ -58,6 +63,8 @@ def flex(fn: Callable[..., Any] | None = None) -> Callable[..., tuple[Tensor, Te
         problem = Problem(q, k, v, options)
         mods = ("score_mod", "mask_mod", "block_mask")
         accept_only(problem, (*BAND, "scale", "softcap", *mods), _DTYPES)
+        if fn is not None:
+            torch.compiler.reset()
         out, aux = theirs(
             *_swap(q, k, v),
             score_mod=_score_mod(problem),
