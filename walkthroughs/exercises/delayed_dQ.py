@@ -8,8 +8,8 @@ from torch import Tensor
 from course.grading import Attempt, ask_oracle_backward
 from flash_oracle.conformance import Case
 
-HINT = """Count the calls of `add_dQ`. A loop that puts work off needs an ending.
-In `sm90_bwd` it is called `last_dQ`."""
+HINT = """Count the calls of `add_dQ`. When the loop ends, one step's dQ is still to do.
+In `sm90_bwd` that is `last_dQ`."""
 
 
 def delayed_dQ(

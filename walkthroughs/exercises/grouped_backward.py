@@ -1,4 +1,4 @@
-"""A broken kernel: the backward with grouped heads."""
+"""A broken kernel: the backward with GQA."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch import Tensor
 from course.grading import Attempt, ask_oracle_backward
 from flash_oracle.conformance import Case
 
-HINT = """How many times is `dK[kv]` written? In the kernels, one CTA visits every head of the
+HINT = """How many times is `dK[kv]` written? In the kernels, one CTA takes every head of the
 group, and its dK and dV stay in registers through all of them."""
 
 

@@ -1,4 +1,4 @@
-"""A broken kernel: two tiles of queries take turns with one S in TMEM."""
+"""A broken kernel: two tiles of queries share one S in TMEM."""
 
 from course import races
 from course.grading import Attempt
@@ -11,7 +11,7 @@ issue_S = fwd.issue_S
 
 
 def check(attempt: Attempt) -> str | None:
-    """One step is quick, and shows most faults. It takes a second to show the rest."""
+    """One step is quick, and shows most faults. The rest need a second step."""
     faults = (
         races.ask_verifier("sm100_fwd", fwd, attempt, races.one_head(16, n)) for n in (128, 256)
     )

@@ -1,4 +1,4 @@
-"""A broken kernel: dP and dQ take turns with the same columns of TMEM."""
+"""A broken kernel: dP and dQ share the same columns of TMEM."""
 
 from course import races
 from course.grading import Attempt

@@ -1,4 +1,4 @@
-"""The tiles of keys that a tile of queries must visit."""
+"""The block range: the tiles of keys that a tile of queries needs."""
 
 import math
 
@@ -7,7 +7,7 @@ from torch import Tensor
 from course.grading import Attempt, ask_oracle, scores, weighted
 from flash_oracle.conformance import Case
 
-HINT = """The first key comes from the tile's first row, and the last key from its last row. Clip
+HINT = """The first key comes from the tile's first row, and the last key from its last row. Clamp
 both to the keys that exist, and only then divide. Some tiles of queries see nothing at all."""
 
 _TILE_Q, _TILE_K = 16, 24
@@ -19,19 +19,19 @@ def needed_tiles(row: int, tile_q: int, tile_k: int, low: int, high: int, len_k:
 
 
 def check(attempt: Attempt) -> str | None:
-    in_vain = []
+    needless = []
 
     def attend(Q: Tensor, K: Tensor, V: Tensor, window: tuple[int, int]) -> tuple[Tensor, Tensor]:
         S = scores(Q, K, window=window)
-        visited = S.new_full(S.shape, -math.inf)
+        taken = S.new_full(S.shape, -math.inf)
         low, high = len(K) - len(Q) - window[0], len(K) - len(Q) + window[1]
         for row in range(0, len(Q), _TILE_Q):
             for n in attempt(row, _TILE_Q, _TILE_K, low, high, len(K)):
                 tile = slice(row, row + _TILE_Q), slice(n * _TILE_K, (n + 1) * _TILE_K)
-                visited[tile] = S[tile]
+                taken[tile] = S[tile]
                 if n < 0 or S[tile].isneginf().all():
-                    in_vain.append(f"row={row}, low={low}, high={high}, len_k={len(K)}: tile {n}")
-        return weighted(visited, V)
+                    needless.append(f"row={row}, low={low}, high={high}, len_k={len(K)}: tile {n}")
+        return weighted(taken, V)
 
     wrong = ask_oracle(
         attend,
@@ -40,6 +40,8 @@ def check(attempt: Attempt) -> str | None:
         Case(len_q=96, len_k=130, inputs="marked", window=(10, 22)),
         Case(len_q=128, len_k=50, inputs="marked", window=(20, 1)),
     )
-    if wrong is None and in_vain:
-        return f"the values are right, but {len(in_vain)} visits are in vain, such as\n{in_vain[0]}"
+    if wrong is None and needless:
+        return (
+            f"the values are right, but {len(needless)} tiles are needless, such as\n{needless[0]}"
+        )
     return wrong

@@ -9,7 +9,7 @@ from torch import Tensor
 from course.grading import Attempt, ask_oracle, scores
 from flash_oracle.conformance import Case
 
-HINT = """`P` and `shrink` come from the same softmax, so P is already under the new maximum.
+HINT = """`P` and `rescale` come from the same softmax, so P is already under the new maximum.
 What is it that is still under the old one?"""
 
 
@@ -19,14 +19,14 @@ def overlapped(
     PV: Callable[[Tensor, int], Tensor],
     softmax: Callable[[Tensor], tuple[Tensor, Tensor]],
 ) -> Tensor:
-    P, shrink = softmax(S_of(0))
+    P, rescale = softmax(S_of(0))
     O = torch.zeros(())
     for step in range(1, steps):
         S = S_of(step)
-        O = O * shrink  # the mend: shrink the past first, and add to it after
+        O = O * rescale  # the mend: rescale the old sum first, and add to it after
         O = O + PV(P, step - 1)
-        P, shrink = softmax(S)
-    return O * shrink + PV(P, steps - 1)
+        P, rescale = softmax(S)
+    return O * rescale + PV(P, steps - 1)
 
 
 def check(attempt: Attempt) -> str | None:
@@ -47,9 +47,9 @@ def check(attempt: Attempt) -> str | None:
         def softmax(S: Tensor) -> tuple[Tensor, Tensor]:
             nonlocal row_max, row_sum
             old_max, row_max = row_max, torch.maximum(row_max, S.amax(-1, keepdim=True))
-            P, shrink = torch.exp(S - row_max), torch.exp(old_max - row_max)
-            row_sum = row_sum * shrink + P.sum(-1, keepdim=True)
-            return P, shrink
+            P, rescale = torch.exp(S - row_max), torch.exp(old_max - row_max)
+            row_sum = row_sum * rescale + P.sum(-1, keepdim=True)
+            return P, rescale
 
         O = attempt(len(S_tiles), S_of, PV, softmax)
         return O / row_sum, (row_max + row_sum.log())[:, 0]

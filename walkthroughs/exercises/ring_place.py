@@ -30,22 +30,22 @@ def _explore(places: list[tuple[int, int, int]]) -> str | None:
 
     states = [(0, 0)]
     for loaded, read in states:
-        moves = []
+        successors = []
         if loaded < _TILES:
             slot, parity, _ = places[loaded]
             if _is_open(parity, completed=len(uses(slot, read))):
                 if unread := uses(slot, loaded)[len(uses(slot, read)) :]:
                     return f"tile {loaded} can overwrite tile {unread[0]} before it is read"
-                moves.append((loaded + 1, read))
+                successors.append((loaded + 1, read))
         if read < _TILES:
             slot, _, parity = places[read]
             if _is_open(parity, completed=len(uses(slot, loaded))):
                 if read >= loaded:
                     return f"the consumer can read slot {slot} before tile {read} is in it"
-                moves.append((loaded, read + 1))
-        if not moves and read < _TILES:
+                successors.append((loaded, read + 1))
+        if not successors and read < _TILES:
             return f"it hangs, with {loaded} tiles loaded and {read} read"
-        states += [move for move in moves if move not in states]
+        states += [state for state in successors if state not in states]
     return None
 
 
