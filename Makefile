@@ -2,7 +2,7 @@ PYTHON ?= python3
 STAGE ?= sm100_bwd
 BIN := .venv/bin
 
-.PHONY: demo test variants prove course lint notebooks docs chapters tables
+.PHONY: demo test variants prove lessons course lint notebooks docs chapters tables
 
 demo: .venv/.installed  ## run one stage
 	$(BIN)/python scripts/run_stage.py $(STAGE)
@@ -10,14 +10,17 @@ demo: .venv/.installed  ## run one stage
 test: .venv/.installed  ## the tests; those that need a GPU skip without one
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
-variants: .venv/.installed  ## compile and inspect the kernels for every option and head dim
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m variants tests/ladder
+variants: .venv/.installed  ## compile and inspect every kernel; `make test` covers each pair of traits
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal tests/ladder/test_compiled.py \
+		tests/ladder/runtime/test_arguments.py -m ""
 
 prove: .venv/.installed  ## every static proof; `make test` runs the quick ones
 	$(BIN)/flash-ladder prove
 
-course: .venv/.installed  ## execute the notebooks, prove the exercises, and build the site
+lessons: .venv/.installed  ## execute the notebooks, prove the exercises, and check the site's build
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m course tests/course
+
+course: lessons  ## the same, and build the site into site/
 	$(BIN)/mkdocs build --strict
 
 lint: .venv/.installed

@@ -14,14 +14,6 @@ from flash_ladder.tools import machine
 from flash_oracle import tiled
 
 
-@pytest.fixture(autouse=True, scope="session")
-def own_cache(request):
-    """Only tests fill this cache, so every kernel in it was compiled with warnings as errors."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FLASH_LADDER_CACHE", str(request.config.rootpath / ".pytest_cache/kernels"))
-        yield
-
-
 @pytest.fixture(autouse=True)
 def deprecations_are_errors():
     with warnings.catch_warnings():

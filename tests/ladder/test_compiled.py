@@ -4,36 +4,16 @@ import re
 
 import pytest
 
+import variants
 from flash_ladder import cards, ladder
-from flash_ladder.compiling import cache, sources
-from flash_ladder.tools import bundling, inspection
+from flash_ladder.compiling import cache
+from flash_ladder.tools import inspection
 
 pytestmark = pytest.mark.usefixtures("dsl")
 
 
-def specs_of(stage, arch=None):
-    needed = bundling.needed([stage], cards.capability_of(arch or stage.arch))
-    return [spec for spec in needed if spec.kernel == stage.name or sources.is_helper(spec.kernel)]
-
-
-def all_specs():
-    for stage in ladder.STAGES.values():
-        yield from specs_of(stage)
-        if stage.serves or stage.family == "sm100":
-            # The other cards, and Hopper, where these are built or stood in for.
-            for arch in ("sm_90a", "sm_121a" if stage.serves else "sm_103a"):
-                yield next(
-                    s for s in specs_of(stage, arch) if (s.kernel, s.head_dim) == (stage.name, 128)
-                )
-        for arch in ("sm_86", "sm_89") if stage.family == "sm80" else ():
-            # With 99 KB, the question is whether the wide tiles fit.
-            own = (spec for spec in specs_of(stage, arch) if spec.kernel == stage.name)
-            yield from (s for s in own if s.dtype == "bfloat16" and s.head_dim >= 128)
-
-
-def compiled(stage, head_dim=128):
-    spec = next(s for s in specs_of(stage) if (s.kernel, s.head_dim) == (stage.name, head_dim))
-    return inspection.Compiled.of(cache.get(spec))
+def compiled(stage):
+    return inspection.Compiled.of(cache.get(variants.plain(stage)))
 
 
 def is_known_to_spill(spec):
@@ -44,13 +24,20 @@ def is_known_to_spill(spec):
 
 
 def marked(spec):
-    """`make test` takes the plain kernels, and `make variants` the rest."""
-    is_plain = set(spec.traits) <= {"accumulate"} or "e4m3" in spec.traits
-    is_plain &= spec.head_dim == spec.head_dim_v in (64, 128, 256) and not spec.mods
-    return pytest.param(spec, marks=[] if is_plain else [pytest.mark.variants], id=str(spec))
+    """`make test` takes the covering array, and `make variants` the rest too."""
+    marks = [] if spec in variants.covering_array() else [pytest.mark.variants]
+    return pytest.param(spec, marks=marks, id=str(spec))
 
 
-@pytest.mark.parametrize("spec", list(map(marked, dict.fromkeys(all_specs()))))
+def test_the_covering_array_has_every_pair_and_few_kernels():
+    few, everything = variants.covering_array(), variants.every_spec()
+    assert set().union(*map(variants.pairs_in, few)) == set().union(
+        *map(variants.pairs_in, everything)
+    )
+    assert len(few) < len(everything) / 3
+
+
+@pytest.mark.parametrize("spec", list(map(marked, variants.every_spec())))
 def test_fits_without_spills(spec):
     entry = cache.get(spec)
     kernel = inspection.Compiled.of(entry)

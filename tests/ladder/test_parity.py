@@ -17,11 +17,12 @@ from flash_oracle import tiled
 def suite():
     for stage in ladder.STAGES.values():
         obstacle = machine.why_not(stage, stand_in=True)
-        skip = pytest.mark.skipif(obstacle is not None, reason=f"not run: {obstacle}")
         name = stage.name + "-stand-in" * machine.stands_in(stage)
-        card = None if obstacle else torch.cuda.get_device_capability()
-        for case in cases.for_stage(stage, card):
-            yield pytest.param(stage, case, id=f"{name}-{case.name}", marks=skip)
+        if obstacle:
+            yield pytest.param(stage, None, id=name, marks=pytest.mark.skip(f"not run: {obstacle}"))
+            continue
+        for case in cases.for_stage(stage, torch.cuda.get_device_capability()):
+            yield pytest.param(stage, case, id=f"{name}-{case.name}")
 
 
 @pytest.mark.parametrize(("stage", "case"), list(suite()))

@@ -1,6 +1,8 @@
 """`flash-ladder bundle`: precompile kernels for a host that has no DSL and no network."""
 
 import argparse
+import contextlib
+import itertools
 import multiprocessing
 import os
 import sys
@@ -18,7 +20,7 @@ from flash_ladder.abi import Spec
 from flash_ladder.api import with_tensor_descales
 from flash_ladder.compat import kv_cache
 from flash_ladder.compiling import bundle, cache
-from flash_ladder.errors import KernelUnavailableError
+from flash_ladder.errors import KernelUnavailableError, UnsupportedError
 from flash_ladder.runtime import plan
 from flash_ladder.runtime.options import parse
 from flash_ladder.tools import cases, grid
@@ -47,13 +49,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def needed(stages: list[ladder.Stage], capability: cards.Capability) -> list[Spec]:
     """Every kernel that the parity suite and the benchmark launch for these stages."""
-    specs = [
-        spec
-        for stage in stages
-        for workload in (*(case.workload for case in cases.CASES), *grid.GRID)
-        if workload.accepted_by(stage, capability)
-        for spec in workload.specs(stage, capability)
-    ]
+    specs: list[Spec] = []
+    workloads = (*(case.workload for case in cases.CASES), *grid.GRID)
+    for stage, workload in itertools.product(stages, workloads):
+        with contextlib.suppress(UnsupportedError):
+            specs += workload.specs(stage, capability)
     return list(dict.fromkeys(specs))
 
 

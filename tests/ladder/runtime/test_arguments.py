@@ -10,10 +10,12 @@ import ctypes
 import pytest
 import torch
 
+import variants
 from flash_ladder import ladder
 from flash_ladder.compiling import loader
 from flash_ladder.runtime import launch
 from flash_ladder.tools import cases, parity
+from flash_ladder.tools.workload import Workload
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the parity suite shows more")
 
@@ -58,11 +60,15 @@ def small_cases(stage):
             yield case
 
 
-@pytest.mark.variants
+@pytest.mark.parametrize("which", ["covering", pytest.param("all", marks=pytest.mark.variants)])
 @pytest.mark.parametrize("name", ["sm90_fwd", "sm90_fwd_fp8", "sm90_bwd", "sm120_fwd_fp8"])
-def test_the_parity_suites_launches(launched, name):
+def test_the_parity_suites_launches(launched, name, which):
     stage = ladder.STAGES[name]
-    for case in small_cases(stage):
+    chosen = list(small_cases(stage))
+    if which == "covering":  # the cases whose kernel `make test` compiles anyway
+        chosen = [c for c in chosen if c.specs(stage, (9, 0))[-1] in variants.covering_array()]
+    assert chosen
+    for case in chosen:
         launched.clear()
         parity.launch(stage, case.inputs("cpu"))
         planned = case.workload.plan(stage, (9, 0))
@@ -71,7 +77,7 @@ def test_the_parity_suites_launches(launched, name):
 
 
 def test_a_wrong_argument_does_not_get_that_far(launched, monkeypatch):
-    stage, case = ladder.STAGES["sm90_fwd"], cases.CONFORMANCE[0]
+    stage, case = ladder.STAGES["sm90_fwd"], Workload("", head_dim=128)
     parity.launch(stage, case.inputs("cpu"))
     monkeypatch.setattr(launch.Launcher, "last_argument", lambda call, spec: call.scalars[1:])
     with pytest.raises(ValueError, match="Mismatched tuple size"):

@@ -103,16 +103,16 @@ class TestWrongKernels:
         return run_edited
 
     def test_one_that_writes_42_fails(self, run_edited):
-        store = "moves.store_rows(O,"
+        store = "copy.store_rows(O,"
         status, report = run_edited(
-            "sm80/forward.py", store, f"O.fill(42.0); {store}", "sm80_fwd_swizzle"
+            "common/epilogue.py", store, f"O.fill(42.0); {store}", "sm80_fwd"
         )
         assert (status, report["kernel_values"]) == (1, "not checked")
         assert {proof["result"] for proof in report["proofs"]} == {"equivalence_not_proven"}
 
     def test_one_without_a_mask_fails_under_causal(self, run_edited):
         status, report = run_edited(
-            "common/softmax.py", "mask.apply(S, row, key)", "pass", "sm80_fwd_swizzle --causal"
+            "common/softmax.py", "mask.apply(S, row, key)", "pass", "sm80_fwd --causal"
         )
         assert (status, report["kernel_values"]) == (1, "not checked")
         results = {"causal" in proof["about"]: proof["result"] for proof in report["proofs"]}
