@@ -28,11 +28,10 @@ import torch
 import transformers
 from torch import Tensor
 
-import flash_ladder
 import flash_oracle
 import markdown_tables
 import tiny_models
-from flash_ladder import UnsupportedError, huggingface
+from flash_ladder import UnsupportedError, api, huggingface
 
 TOLERANCE = 1e-4  # of the largest output; eager attention works in fp32 and the oracle in float64
 LENGTHS = [4, 1, 3, 4]  # of the packed sequences
@@ -100,7 +99,7 @@ class CheckedAttention:
     """
 
     def __init__(self, device: str) -> None:
-        self.device, self.kernel, self.calls = device, flash_ladder.attention, 0
+        self.device, self.kernel, self.calls = device, api.attention, 0
 
     def __call__(self, *qkv: Tensor, deterministic: bool = False, **options: Any) -> Any:
         self.calls += 1
@@ -120,7 +119,7 @@ class CheckedAttention:
 def _registered(attention: CheckedAttention) -> Iterator[str]:
     """Put `attention` behind the kernels' name for a while."""
     try:
-        with mock.patch.object(flash_ladder, "attention", attention):
+        with mock.patch.object(api, "attention", attention):
             yield huggingface.register()
     finally:
         huggingface.register()

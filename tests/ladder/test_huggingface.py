@@ -284,7 +284,7 @@ def test_a_model_can_ask_for_determinism_but_not_turn_it_off(flag, monkeypatch):
         return flash_oracle.attention(q, k, v, **options)
 
     model = tiny("modernbert", "AutoModel", deterministic_flash_attn=flag)
-    monkeypatch.setattr(flash_ladder, "attention", attention)
+    monkeypatch.setattr(flash_ladder.api, "attention", attention)
     for oracle in (False, True):
         twins(model, oracle)[0](torch.ones(1, 3).long())
     assert asked == {flag or None}
@@ -408,7 +408,7 @@ def test_some_stage_takes_every_call(kind, monkeypatch):
         stages.add(flash_ladder.explain(q, k, v, arch="sm_80", **options).forward)
         return flash_oracle.attention(q, k, v, **options)
 
-    monkeypatch.setattr(flash_ladder, "attention", attention)
+    monkeypatch.setattr(flash_ladder.api, "attention", attention)
     ours, _ = twins(tiny(kind).bfloat16(), oracle=False)
     for padding in ("none", "left"):
         generated(ours, batch(PADDING[padding]), cache_implementation="static")

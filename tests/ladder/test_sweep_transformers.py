@@ -66,7 +66,7 @@ def test_the_sweep_checks_a_kernel_against_the_oracle(monkeypatch):
         out, lse = flash_oracle.attention(q, k, v)
         return out.bfloat16(), lse.float()
 
-    monkeypatch.setattr(flash_ladder, "attention", never_causal)
+    monkeypatch.setattr(flash_ladder.api, "attention", never_causal)
     sweep_transformers.CheckedAttention("cpu").check_kernel(q, k, v, causal=False)
     with pytest.raises(AssertionError, match="the kernel differs"):
         sweep_transformers.CheckedAttention("cpu").check_kernel(q, k, v, causal=True)
