@@ -1,4 +1,4 @@
-"""Bring the README and the source into the site, and point links at them.
+"""Bring the README, the changelog and the source into the site, and point links at them.
 
 Links are written as they work in a checkout. The site holds only `walkthroughs/`, so each file
 outside it gets a page of its own.
@@ -15,23 +15,24 @@ from mkdocs.structure.pages import Page
 
 ROOT = Path(__file__).parents[2]
 DOCS = "walkthroughs"
-README_PAGE = "ladder.md"
+ROOT_PAGES = {"README.md": "ladder.md", "CHANGELOG.md": "changelog.md"}
 SOURCE_FOLDERS = ("kernels", "reference", "scripts")
 
 _LINK = re.compile(r"(?<=\]\()(?![a-z]+:|#)[^)#\s]+")
 
 
 def on_config(config: MkDocsConfig) -> None:
-    """A page of the manual that the nav does not place goes at its end."""
+    """A page of the manual or of the root that the nav does not place goes at the manual's end."""
     assert config.nav is not None
     manual, listed = config.nav[-1]["The manual"], str(config.nav)
     pages = (f"manual/{page.name}" for page in sorted((ROOT / DOCS / "manual").glob("*.md")))
-    manual += [page for page in pages if page not in listed]
+    manual += [page for page in (*pages, *ROOT_PAGES.values()) if page not in listed]
 
 
 def on_files(files: Files, config: MkDocsConfig) -> None:
-    readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    files.append(File.generated(config, README_PAGE, content=readme))
+    for name, page in ROOT_PAGES.items():
+        content = (ROOT / name).read_text(encoding="utf-8")
+        files.append(File.generated(config, page, content=content))
     for path in (path for folder in SOURCE_FOLDERS for path in (ROOT / folder).rglob("*.py")):
         name = path.relative_to(ROOT).as_posix()
         files.append(File.generated(config, site_path(name), content=_source_page(name)))
@@ -47,7 +48,7 @@ def on_page_markdown(markdown: str, page: Page, **_: Any) -> str:
 
 def target(link: str, page: str) -> str:
     """The site's file that a link on a page leads to."""
-    folder = "" if page == README_PAGE else posixpath.join(DOCS, posixpath.dirname(page))
+    folder = "" if page in ROOT_PAGES.values() else posixpath.join(DOCS, posixpath.dirname(page))
     return site_path(posixpath.normpath(posixpath.join(folder, link)))
 
 
@@ -55,7 +56,7 @@ def site_path(path: str) -> str:
     """From a path in the checkout to one in the site."""
     if path.startswith(f"{DOCS}/"):
         return path.removeprefix(f"{DOCS}/")
-    return README_PAGE if path == "README.md" else f"source/{path}.md"
+    return ROOT_PAGES.get(path, f"source/{path}.md")
 
 
 def _source_page(name: str) -> str:
