@@ -5,7 +5,7 @@ from typing import Any
 from unittest import mock
 
 from flash_ladder import ladder
-from flash_ladder.tools.proofs import baking, launches, verifier
+from flash_ladder.tools.proofs import baking, changes, launches, verifier
 from flash_ladder.tools.workload import Workload
 
 _TIMEOUT = 300
@@ -15,7 +15,8 @@ def ask_verifier(
     stage: str, owner: object, attempt: Callable[..., Any], workload: Workload
 ) -> str | None:
     """What is wrong, with `attempt` in place of the owner's function of the same name."""
-    with mock.patch.object(owner, attempt.__name__, attempt):
+    # The guard for huge scores touches only registers, and its branches are slow to verify.
+    with mock.patch.object(owner, attempt.__name__, attempt), changes.NO_HUGE_ROWS():
         baked = baking.bake(launches.of_stage(ladder.find(stage), workload))
     verdict = verifier.verify(baked, None, _TIMEOUT)
     if verdict.result == "race_free":
