@@ -25,8 +25,8 @@ def forward(spec: Spec) -> Config:
     if max(cfg.width, cfg.width_v) <= 64:
         return replace(cfg, tile_q=128, warp_rows=32, resident_in_registers=True)
     if max(cfg.width, cfg.width_v) <= 128:
-        # O takes half of the registers. S must make do with fewer, and with any option fewer still.
-        return replace(cfg, tile_q=128, tile_k=32 if spec.traits else 48, warp_rows=32)
+        # O takes half of the registers. With more than 32 keys in S, the rest would spill.
+        return replace(cfg, tile_q=128, tile_k=32, warp_rows=32)
     return replace(cfg, resident_in_registers=cfg.width // 4 + cfg.width_v // 2 <= 128)
 
 

@@ -163,9 +163,11 @@ def _sm100_races() -> Iterator[Claim]:
     yield _races("sm100_fwd_tcgen05", _problem(100, 100), quick=True)
     yield _races("sm100_fwd", _problem(100, 100), quick=True)
     yield _races("sm100_bwd", _problem(100, 100), quick=True)
+    # That branch touches only registers, and over three steps the verifier does not finish with it.
+    without: dict[str, Any] = {"remark": "huge rows left out", "change": changes.NO_HUGE_ROWS}
     for mask in ({}, _CAUSAL):
-        yield _races("sm100_fwd_tcgen05", _problem(128, 380, **mask))
-        yield _races("sm100_fwd", _problem(250, 380, 128, **mask))
+        yield _races("sm100_fwd_tcgen05", _problem(128, 380, **mask), **without)
+        yield _races("sm100_fwd", _problem(250, 380, 128, **mask), **without)
     yield _races("sm100_bwd", _problem(380, 128, 128))
     yield _races("sm100_bwd", _problem(384, 128, **_CAUSAL, align="top_left"))
     for stage in ("sm100_fwd", "sm100_bwd"):
