@@ -16,7 +16,6 @@ RESULTS = ROOT / "walkthroughs/results"
 _MANUAL = ("api", "benchmarks", "blackwell", "proofs")
 PAGES = [ROOT / "README.md", *(ROOT / f"walkthroughs/manual/{n}.md" for n in _MANUAL)]
 STALE = " (stale)"
-_BLACKWELL = ("sm100", "sm120")
 _TRAINING = ("dense", "gqa", "window", "varlen")
 
 
@@ -42,29 +41,22 @@ def proved(stage: Stage) -> str:
     if (record := recorded(results.PROOFS).get(stage)) is None:
         return ""
     if not all(proof["holds"] for proof in record["proofs"]):
-        return ", **a proof fails**"
-    count = sum(not proof["is_fault"] for proof in record["proofs"])
-    return f", {count} static proofs hold{staleness(stage, record)}"
+        return "**a proof fails**"
+    return f"proofs{staleness(stage, record)}"
 
 
-def evidence(stage: Stage, record: Record | None) -> str:
+def how_run(stage: Stage, record: Record | None) -> str:
+    """The mark of the README's legend, with anything that falls short of it."""
     if record is None:
-        return f"**not run**; compiled for {stage.arch}{proved(stage)}"
+        return "**not run**"
     arch = record["machine"]["arch"]
-    how = "natively" if arch == stage.arch else f"built for {arch}"
-    if stage.stands_in_on(cards.capability_of(arch)):
-        how = "as a stand-in"
-    verdict = f"{record['cases']} cases pass" if record["passed"] else "**fails**"
-    newer = len(cases.for_stage(stage, cards.capability_of(arch))) - record["cases"]
-    rest = f"; **{newer} more not run**" if record["passed"] and newer > 0 else ""
-    tools = [
-        name
-        + (" clean" if found["clean"] else " **fails**")
-        + f" on {found['cases']}" * (found["cases"] < record["cases"])
-        for name, found in record["sanitized"].items()
-    ]
-    ran = f"{', '.join([verdict, *tools])}; {card(record)}, {how}{staleness(stage, record)}{rest}"
-    return ran + f"; compiled for {stage.arch}{proved(stage)}" * (stage.family in _BLACKWELL)
+    capability = cards.capability_of(arch)
+    how = "native" if arch == stage.arch else f"{arch} build"
+    how = "stand-in" if stage.stands_in_on(capability) else how
+    if not (record["passed"] and all(found["clean"] for found in record["sanitized"].values())):
+        return f"{how} **fails**{staleness(stage, record)}"
+    newer = len(cases.for_stage(stage, capability)) - record["cases"]
+    return how + (staleness(stage, record) or f" **but for {newer} new cases**" * (newer > 0))
 
 
 def in_own_unit(stage: Stage, tflops: float) -> str:
@@ -80,7 +72,7 @@ def headline(stage: Stage, record: Record) -> tuple[str, Summary] | None:
 
 
 def stages() -> str:
-    parity, speed = recorded(results.PARITY), recorded(results.SPEED)
+    runs, speed = recorded(results.PARITY), recorded(results.SPEED)
     rows = []
     for stage in ladder.STAGES.values():
         figures = ["", "", ""]
@@ -89,8 +81,22 @@ def stages() -> str:
             where = f"{mean} on {card(record)}{staleness(stage, record)}"
             figures = [where, ratio(summary.to_parent), ratio(summary.to_best_peer)]
         link = f"[{label(stage)}](kernels/{stage.module.replace('.', '/')}.py)"
-        rows.append([link, stage.idea, *figures, evidence(stage, parity.get(stage))])
-    return table(["Stage", "The idea it adds", "Speed", "To parent", "To best peer", "Run"], rows)
+        marks = filter(None, (how_run(stage, runs.get(stage)), proved(stage)))
+        rows.append([link, stage.idea, *figures, ", ".join(marks)])
+    heads = ["Stage", "The idea it adds", "Speed", "To parent", "To best peer", "Evidence"]
+    return table(heads, rows)
+
+
+def parity() -> str:
+    rows = []
+    for stage, record in recorded(results.PARITY).items():
+        sanitized = (
+            "" if found is None else f"{found['cases']}" + " **fails**" * (not found["clean"])
+            for found in map(record["sanitized"].get, ("memcheck", "racecheck"))
+        )
+        how = how_run(stage, record)
+        rows.append([label(stage), card(record), how, record["cases"], *sanitized])
+    return table(["Stage", "Card", "Run as", "Cases", "Under memcheck", "Under racecheck"], rows)
 
 
 def features() -> str:
@@ -279,6 +285,7 @@ MAKERS = (
     proofs,
     tmem,
     stages,
+    parity,
     features,
     means,
     overall,
