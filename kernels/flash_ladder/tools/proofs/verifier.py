@@ -35,6 +35,8 @@ class Verdict:
 def verify(baked: Baked, formula: Formula | None, timeout: float) -> Verdict:
     # This suffix is PTX's default. The DSL writes it out, and the verifier does not know it.
     ptx = baked.ptx.replace(".collector::a::discard", "")
+    # Nor can it follow a value through `min.relu`, which is a minimum and then a maximum with 0.
+    ptx = re.sub(r"min\.relu\.s32\s+(%r\d+)(.*;)", r"min.s32 \1\2\n\tmax.s32 \1, \1, 0;", ptx)
     files = {"ptx": ptx, "input": json.dumps(baked.description | _decisions(ptx))}
     if formula:
         files["reference"] = _source(formula.function)
