@@ -20,6 +20,8 @@ def is_known_to_spill(spec):
     """The manual lists these."""
     if spec.kernel == "sm90_bwd":
         return spec.mods or (spec.head_dim <= 64 and "varlen" in spec.traits)
+    if spec.kernel == "sm120_fwd":  # where two CTAs share an SM, and outside its loop
+        return spec.arch == "sm_90a" and spec.head_dim == 128
     return spec.kernel == "sm90_fwd" and spec.head_dim <= 64 and "paged" in spec.traits
 
 

@@ -173,7 +173,8 @@ def configure(spec: Spec) -> Config:
 def launch(cfg: Config, problem: Problem, stream: CUstream) -> None:
     extent, _, _, entries = problem.result.shape
     ctas = cutlass.min(extent * entries // cfg.tile_q + 1, CTAS_PER_SM * problem.sm_count)
-    kernel(cfg, problem).launch(grid=ctas, block=THREADS, stream=stream)
+    # Left to itself, ptxas spills in order to fit 32 registers.
+    kernel(cfg, problem).launch(grid=ctas, block=THREADS, min_blocks_per_mp=1, stream=stream)
 
 
 @cute.kernel
