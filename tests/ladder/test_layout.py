@@ -31,7 +31,8 @@ def test_teaching_stages_import_nothing_from_features():
 
 
 def test_the_host_side_imports_without_the_dsl():
-    code = "import sys, flash_ladder.compat, flash_ladder.tools.cli; sys.exit('cutlass' in sys.modules)"
+    code = "import sys, flash_ladder.compat, flash_ladder.tools.cli\n"
+    code += "sys.exit('cutlass' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

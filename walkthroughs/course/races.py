@@ -1,5 +1,6 @@
 """Put a learner's function into a real stage, and ask the static verifier about races."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -16,8 +17,10 @@ def ask_verifier(
 ) -> str | None:
     """What is wrong, with `attempt` in place of the owner's function of the same name."""
     # The guard for huge scores touches only registers, and its branches are slow to verify.
-    with mock.patch.object(owner, attempt.__name__, attempt), changes.NO_HUGE_ROWS():
-        baked = baking.bake(launches.of_stage(ladder.find(stage), workload))
+    found = ladder.find(stage)
+    simpler = contextlib.nullcontext if found.is_backward else changes.NO_HUGE_ROWS
+    with mock.patch.object(owner, attempt.__name__, attempt), simpler():
+        baked = baking.bake(launches.of_stage(found, workload))
     verdict = verifier.verify(baked, None, _TIMEOUT)
     if verdict.result == "race_free":
         return None
