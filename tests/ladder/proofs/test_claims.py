@@ -40,6 +40,22 @@ def test_a_change_that_the_kernel_never_meets_fails_the_claim():
     assert "`red`" in verdict.diagnostics[0]["code"]
 
 
+@pytest.mark.parametrize(
+    ("stage", "threshold", "is_broken"),
+    [("sm80_fwd_swizzle", 0, False), ("sm80_fwd_swizzle", 0, True), ("sm80_fwd", 8, False)],
+)
+def test_the_one_tile_formula_follows_the_shared_softmax(stage, threshold, is_broken):
+    """SM100's claims on this formula are slow. One warp of SM80 compiles the same softmax."""
+    from flash_ladder.tools.proofs import changes, claims
+
+    claim = claims.one_step(stage, queries=2, keys=16)
+    assert claim.formula.numbers["rescale_threshold"] == threshold
+    if is_broken:
+        claim = claim.broken("unshared max", changes.UNSHARED_MAX, claims.UNEQUAL)
+    with changes.with_tiles(claims._config(ladder.STAGES[stage]).warp_rows, 16)():
+        assert claim.attempt(timeout=120).result in claim.expected
+
+
 def test_a_change_to_an_unknown_name_fails():
     from flash_ladder.sm100 import tmem_map
     from flash_ladder.tools.proofs import changes

@@ -114,6 +114,13 @@ TILE_MAXIMUM = together(
 )
 
 NO_RESCALE = instead(Softmax, "rescale", lambda self, O: None)
+UNSHARED_MAX = instead(
+    fragments,
+    "across_quad",
+    lambda value, combine, right=fragments.across_quad: (
+        value if combine is cute.arch.fmax else right(value, combine)
+    ),
+)
 UNTRANSPOSED_MODS = instead(
     Mods,
     "_elements",

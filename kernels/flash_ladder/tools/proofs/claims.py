@@ -219,15 +219,21 @@ def _sm100_values() -> Iterator[Claim]:
         change=changes.STORE_FOR_REDUCE_ADD,
     )
     for stage, queries in (("sm100_fwd_tcgen05", 128), ("sm100_fwd", 256)):
-        rescale_threshold = _config(ladder.STAGES[stage]).rescale_threshold
-        numbers = _numbers(_problem(queries, 128)) | {"rescale_threshold": float(rescale_threshold)}
-        formula = Formula(formulas.one_step, ("O", "LSE"), numbers)
-        about = f"O and LSE at {queries} x 128, dim 64, log2 left out"
-        left_out = [changes.NO_LOG2, changes.NO_HUGE_ROWS]
-        left_out += [changes.ALWAYS_RESCALE] * (rescale_threshold > 0)
-        change = changes.together(*left_out)
-        yield _on(stage, about, _problem(queries, 128), formula=formula, change=change)
+        softmax = one_step(stage, queries, 128)
+        yield softmax
+        if stage == "sm100_fwd_tcgen05":
+            yield softmax.broken("a row's lanes keep their own max", changes.UNSHARED_MAX, UNEQUAL)
         yield _two_steps(stage, _problem(queries, 256))
+
+
+def one_step(stage: str, queries: int, keys: int) -> Claim:
+    """A forward's values with its real maximum. The keys must fill exactly one tile."""
+    workload, threshold = _problem(queries, keys), _config(ladder.STAGES[stage]).rescale_threshold
+    numbers = _numbers(workload) | {"rescale_threshold": float(threshold)}
+    formula = Formula(formulas.one_step, ("O", "LSE"), numbers)
+    about = f"O and LSE at {_in_words(workload)}, huge rows and log2 left out"
+    left_out = [changes.NO_LOG2, changes.NO_HUGE_ROWS, *[changes.ALWAYS_RESCALE] * (threshold > 0)]
+    return _on(stage, about, workload, formula=formula, change=changes.together(*left_out))
 
 
 def _two_steps(stage: str, workload: Workload, remark: str = "") -> Claim:

@@ -117,7 +117,11 @@ def one_step(
     q, k, v = _matrices(Q, K, V)
     S, no_max = q @ k.T, q.new_ones(len(q), 1) * NO_MAX
     tile_max = S.amax(-1, keepdim=True) * to_log2
-    row_max = torch.where(tile_max - no_max > rescale_threshold, tile_max, no_max)
+    if rescale_threshold == 0:
+        # The compiler turns the choice below into a `max`. The verifier cannot tell they are equal.
+        row_max = tile_max.clamp(min=NO_MAX)
+    else:
+        row_max = torch.where(tile_max - no_max > rescale_threshold, tile_max, no_max)
     P = (S * to_log2 - row_max).exp2()
     row_sum = q.new_zeros(len(q), 1) * (no_max - row_max).exp2() + P.sum(-1, keepdim=True)
     return _finished(Q, P.to(Q.dtype).float() @ v, row_max, row_sum)
