@@ -10,6 +10,7 @@ from flash_ladder.compiling import snapshot  # noqa: F401 (every later import go
 from flash_ladder import mods
 from flash_ladder.api import Choice, attention, explain
 from flash_ladder.errors import BadTableError, KernelUnavailableError, UnsupportedError
+from flash_ladder.runtime.append import append_kv
 from flash_ladder.runtime.bad_tables import raise_bad_tables
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "Choice",
     "KernelUnavailableError",
     "UnsupportedError",
+    "append_kv",
     "attention",
     "explain",
     "mods",

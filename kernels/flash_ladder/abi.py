@@ -184,17 +184,63 @@ class SideScalars(NamedTuple):
     checked_used: Address
 
 
+STRIDED_DTYPES = ("float16", "bfloat16", "float32", E4M3)
+
+
+class StridedTensor(NamedTuple):
+    """A tensor of any strides and any of `STRIDED_DTYPES`, as numbers of 64 bits."""
+
+    address: int
+    dtype: int
+    """Its place in `STRIDED_DTYPES`."""
+    entry_stride: int
+    row_stride: int
+    head_stride: int
+    column_stride: int
+
+
+class AppendTensors(NamedTuple):
+    """The tensors that `append_kv` takes, each with the fields of a `StridedTensor`."""
+
+    q: tuple
+    rotated_q: tuple
+    k: tuple
+    k_cache: tuple
+    k_descale: tuple
+    v: tuple
+    v_cache: tuple
+    v_descale: tuple
+    rotary_cos: tuple
+    rotary_sin: tuple
+
+
 class AppendScalars(NamedTuple):
-    """What `append_kv` takes. Its `Problem` says what each one is."""
+    """The numbers that `append_kv` takes. Its `Problem` says what each one is."""
 
     batch: int
+    heads_q: int
+    heads_kv: int
+    dim: int
+    dim_v: int
+    queries: int
+    cu_seqlens_q: Address
     tokens: int
     cu_seqlens_k_new: Address
+    seqused_k_new: Address
+    """It holds for the queries too."""
+    positions: int
+    pairs: int
+    interleaved: int
+    rotary_seqlens: Address
+    query_step: int
     cache_seqlens: Address
     cache_batch_idx: Address
     cache_rows: int
     page_table: Address
     pages: int
+    page_size: int
+    cache_pages: int
+    checked_rows: Address
     error_log: Address
 
 
@@ -210,6 +256,8 @@ REPORTED_TABLES = (
     "block_mask",
     "score_mod",
     "mask_mod",
+    "seqused_k_new",
+    "rotary_cos",
 )
 """The tables in which a kernel can find a bad entry.
 

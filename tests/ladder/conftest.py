@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import programs
-from flash_ladder import ladder
+from flash_ladder import abi, ladder
 from flash_ladder.compiling import cache, sources
 from flash_ladder.runtime import bad_tables, launch, plan, splitting
 from flash_ladder.runtime.options import TABLES, UNBOUNDED
@@ -114,19 +114,60 @@ def _launch_the_model(call, spec, *arguments):
         dk.copy_(grads.dk), dv.copy_(grads.dv)
 
 
-def _append_in_torch(spec, device, caches, new, results, scalars):
-    """What `features.append_kv` does when every table is right."""
-    batch, tokens, offsets, lengths, rows, table_rows, page_table, pages, _ = scalars
+def _append_in_torch(spec, device, lengths, tensors, n):
+    """What `features.append_kv` does when every table is right. A bad position gives NaN."""
 
-    def read(address, count, default):
+    def ints(address, count, default):
         return list((ctypes.c_int32 * count).from_address(address)) if address else default
 
-    page_size, page_table = caches[0].shape[1], read(page_table, table_rows * pages, None)
-    offsets = read(offsets, batch + 1, [i * tokens // batch for i in range(batch + 1)])
-    lengths = read(lengths, batch, [pages * page_size] * batch)
-    for i, row in enumerate(read(rows, batch, range(batch))):
-        for key, token in enumerate(range(offsets[i], offsets[i + 1]), lengths[i]):
-            entry = page_table[row * pages + key // page_size] if page_table else row
-            for cache_, source in zip(caches, new, strict=True):
-                cache_[entry, key % page_size] = source.flatten(0, 1)[token]
-        results[0, i], results[1, i] = lengths[i] + offsets[i + 1] - offsets[i], row
+    def row(tensor, entry, index, heads, columns):
+        address, code, entry_stride, row_stride, *strides = tensor
+        dtype = getattr(torch, abi.STRIDED_DTYPES[code])
+        size = dtype.itemsize * (1 + (heads - 1) * strides[0] + (columns - 1) * strides[1])
+        address += dtype.itemsize * (entry * entry_stride + index * row_stride)
+        memory = torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=dtype)
+        return memory.as_strided((heads, columns), strides)
+
+    def tokens(count, offsets, i):
+        """The sequence's rows in its entry, and how many of them are not padding."""
+        bounds = ints(offsets, n.batch + 1, None)
+        rows = range(*bounds[i : i + 2]) if bounds else range(count // n.batch)
+        return rows, ints(n.seqused_k_new, n.batch, [len(rows)] * n.batch)[i]
+
+    def rotated(x, position):
+        if not 0 <= position < n.positions:
+            return x * math.nan
+        cos, sin = (row(table, 0, position, 1, n.pairs).float() for table in tensors[-2:])
+        a = torch.arange(n.pairs) * (2 if n.interleaved else 1)
+        b = a + (1 if n.interleaved else n.pairs)
+        x[:, a], x[:, b] = x[:, a] * cos - x[:, b] * sin, x[:, b] * cos + x[:, a] * sin
+        return x
+
+    old = ints(n.cache_seqlens, n.batch, [n.pages * n.page_size] * n.batch)
+    first = ints(n.rotary_seqlens, n.batch, old)
+    page_table = ints(n.page_table, n.cache_rows * n.pages, None)
+    for i, cache_row in enumerate(ints(n.cache_batch_idx, n.batch, range(n.batch))):
+        rows, used = tokens(n.tokens, n.cu_seqlens_k_new, i)
+        for place, index in enumerate(rows[:used]):
+            listed, key = divmod(old[i] + place, n.page_size)
+            page = page_table[cache_row * n.pages + listed] if page_table else cache_row
+            for name, dim in (("k", n.dim), ("v", n.dim_v)):
+                given = (getattr(tensors, name + end) for end in ("", "_cache", "_descale"))
+                source, target, descale = given
+                x = row(source, i, index, n.heads_kv, dim).to(torch.float32, copy=True)
+                x = rotated(x, first[i] + place) if name == "k" and n.positions else x
+                x = x / row(descale, i, 0, n.heads_kv, 1) if descale[0] else x
+                target = row(target, page, key, n.heads_kv, dim)
+                target.copy_(x.clamp(-448, 448) if target.itemsize == 1 else x)
+        lengths[i] = old[i] + used
+        if n.checked_rows:
+            (ctypes.c_int32 * n.batch).from_address(n.checked_rows)[i] = cache_row
+
+    for i in range(n.batch if n.queries else 0):
+        rows, used = tokens(n.queries, n.cu_seqlens_q, i)
+        if n.cu_seqlens_q and i == n.batch - 1:
+            rows = range(rows.start, n.queries)
+        for place, index in enumerate(rows):
+            source, target = (row(each, i, index, n.heads_q, n.dim) for each in tensors[:2])
+            x = rotated(source.to(torch.float32, copy=True), first[i] + place * n.query_step)
+            target.copy_(x if place < used else torch.zeros_like(x))

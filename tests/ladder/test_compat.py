@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import flash_oracle
-from flash_ladder import UnsupportedError, api, compat
+from flash_ladder import BadTableError, UnsupportedError, api, compat, raise_bad_tables
 from flash_ladder.compat import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 
 ADAPTED = flash_oracle.adapters.flash_attention_3(
@@ -301,6 +301,9 @@ def test_a_position_outside_the_rotary_table_gives_nan(device):
     tables = {"rotary_cos": table, "rotary_sin": table, "rotary_seqlens": ints([3, 4])}
     out = flash_attn_with_kvcache(x, zeros(2, 4), zeros(2, 4), x, x, cache_seqlens=0, **tables)
     assert out.isnan().flatten(1).all(1).tolist() == [False, True]
+    if device == "cuda":
+        with pytest.raises(BadTableError, match="rotary_cos has no row for position 4"):
+            raise_bad_tables()
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from flash_ladder.compat.arguments import check_tensor
+from flash_ladder.runtime.arguments import check_tensor
 
 _RESULTS = torch.float32, torch.bfloat16, torch.float16
 

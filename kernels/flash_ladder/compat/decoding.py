@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from flash_ladder.compat import kv_cache, rotary, translation
-from flash_ladder.compat.arguments import FLOATS, check_integers, check_tensor
-from flash_ladder.compat.kv_cache import Cache, NewTokens
-from flash_ladder.compat.rotary import Rotary
+from flash_ladder.compat import kv_cache, translation
 from flash_ladder.mods import built_in
 from flash_ladder.runtime import as_mods, tensors
+from flash_ladder.runtime.arguments import FLOATS, check_integers, check_tensor
 from flash_ladder.runtime.as_mods import Given
+from flash_ladder.runtime.kv_cache import Cache, NewTokens, Rotary
 
 
 @dataclass(frozen=True)
@@ -24,27 +23,14 @@ class Step:
     options: Given
     """`attention`'s, with the lengths before this step as `seqused_k`."""
 
-    def attend(self) -> tuple[Tensor, Tensor]:
-        return kv_cache.attend(self.q, self.cache, self.new, self.options)
-
-    def with_rotary(self, embedding: Rotary | None) -> "Step":
-        """Rotate Q and the new K. With no mask, all queries take the first new token's position.
-
-        Chunks count as a mask, so `with_masks` comes first.
-        """
-        if embedding is None:
-            return self
-        if self.new is None:
-            raise ValueError("rotary_cos and rotary_sin need new k and v to append")
-        embedding.check(self.cache.batch, self.cache.k)
-        offsets, options = self._checked_offsets(), self.options
-        if self.cache.batch == 0:
-            return self
-        first = options["seqused_k"] if embedding.first is None else embedding.first
-        is_masked = options["causal"] or options["window"] != (None, None)
-        q = embedding.rotate(self.q, rotary.positions(self.q, offsets, first, int(is_masked)))
-        k = embedding.rotate(self.new.k, rotary.positions(self.new.k, self.new.offsets, first))
-        return replace(self, q=q, new=replace(self.new, k=k))
+    def attend(self, rotary: Rotary | None) -> tuple[Tensor, Tensor]:
+        """Q and the new K are rotated. With no mask, all queries take the first new position."""
+        if rotary is not None:
+            if self.new is None:
+                raise ValueError("rotary_cos and rotary_sin need new k and v to append")
+            if not self.options["causal"] and self.options["window"] == (None, None):
+                rotary = Rotary(rotary.cos, rotary.sin, rotary.first, rotary.interleaved, 0)
+        return kv_cache.attend(self.q, self.cache, self.new, rotary, self.options)
 
     def with_masks(self, leftpad: Tensor | None, chunk: int = 0) -> "Step":
         """Hide the first `leftpad` keys. Chunks count from the first key after those."""

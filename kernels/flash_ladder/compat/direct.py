@@ -10,9 +10,8 @@ from torch import Tensor
 
 from flash_ladder import torch_internals
 from flash_ladder.api import StageChoice, prepared
-from flash_ladder.compat import overlap
-from flash_ladder.compat.arguments import check_tensor
-from flash_ladder.runtime import launch, plan
+from flash_ladder.runtime import launch, overlap, plan
+from flash_ladder.runtime.arguments import check_tensor
 from flash_ladder.runtime.bad_tables import raise_bad_tables
 from flash_ladder.runtime.options import TABLES, Tables, parse
 from flash_oracle.precision import Precision

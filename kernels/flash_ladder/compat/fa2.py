@@ -14,12 +14,11 @@ from torch import Tensor
 
 from flash_ladder import api
 from flash_ladder.compat import translation
-from flash_ladder.compat.arguments import check_integers, unbound
 from flash_ladder.compat.decoding import Step
-from flash_ladder.compat.kv_cache import Cache
-from flash_ladder.compat.rotary import Rotary
 from flash_ladder.runtime import as_mods
+from flash_ladder.runtime.arguments import check_integers, unbound
 from flash_ladder.runtime.as_mods import Given
+from flash_ladder.runtime.kv_cache import Cache, Rotary
 
 __all__ = [
     "flash_attn_func",
@@ -149,7 +148,7 @@ def flash_attn_with_kvcache(
         num_splits=translation.splits(num_splits, has_mods),
     )
     step = Step(q, cache, new, options).with_masks(cache_leftpad).with_alibi(alibi_slopes)
-    out, lse = step.with_rotary(Rotary.of(rotary_cos, rotary_sin, rotary_interleaved)).attend()
+    out, lse = step.attend(Rotary.of(cache, rotary_cos, rotary_sin, None, rotary_interleaved))
     return (out, _their_lse(lse)) if return_softmax_lse else out
 
 

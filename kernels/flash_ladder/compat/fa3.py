@@ -14,11 +14,10 @@ from torch import Tensor
 
 from flash_ladder import api
 from flash_ladder.compat import translation
-from flash_ladder.compat.arguments import described, unbound
 from flash_ladder.compat.decoding import Step
-from flash_ladder.compat.kv_cache import Cache
-from flash_ladder.compat.rotary import Rotary
 from flash_ladder.errors import UnsupportedError
+from flash_ladder.runtime.arguments import described, unbound
+from flash_ladder.runtime.kv_cache import Cache, Rotary
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -223,8 +222,8 @@ def flash_attn_with_kvcache(
         num_splits=translation.splits(num_splits, has_mods),
     )
     step = Step(q, cache, new, options).with_masks(cache_leftpad, attention_chunk)
-    rotary = Rotary.of(rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens)
-    out, lse = step.with_rotary(rotary).attend()
+    rotary = Rotary.of(cache, rotary_cos, rotary_sin, rotary_seqlens, rotary_interleaved)
+    out, lse = step.attend(rotary)
     return (out, lse, lse.new_empty(0), lse.new_empty(0)) if return_softmax_lse else out
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash_ladder.compat.arguments import check_tensor
 from flash_ladder.errors import UnsupportedError
 from flash_ladder.mods import built_in
 from flash_ladder.runtime import as_mods
+from flash_ladder.runtime.arguments import check_tensor
 from flash_ladder.runtime.as_mods import Given
 
 

@@ -2,9 +2,9 @@
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int16, Int32, Int64, Uint8, cute
+from cutlass import Float32, Int16, Int32, Int64, cute
 
-from flash_ladder.abi import E4M3, AppendScalars, Scalars, SideScalars
+from flash_ladder.abi import AppendScalars, AppendTensors, Scalars, SideScalars, StridedTensor
 from flash_ladder.common import convert_dq, preprocess
 from flash_ladder.common.config import Config
 from flash_ladder.common.problem import Accumulator
@@ -12,6 +12,8 @@ from flash_ladder.compiling import entry, fake_tensors
 from flash_ladder.compiling.entry import Entry, Launch, matrices, reverse
 from flash_ladder.features import append_kv, check_seqlens
 from flash_ladder.features.bad_tables import ErrorLog
+from flash_ladder.features.rotary import Rotary
+from flash_ladder.features.strided import Strided
 from flash_ladder.features.varlen import VarlenSeqlens
 
 
@@ -91,17 +93,41 @@ def _side(name: str, side: SideScalars, batch: Int32) -> check_seqlens.Side:
 def for_append_kv(launch: Launch, cfg: Config) -> Entry:
     @cute.jit
     def run(
-        caches: tuple, new: tuple, results: cute.Tensor, scalars: AppendScalars, stream: CUstream
+        lengths: cute.Tensor, tensors: AppendTensors, scalars: AppendScalars, stream: CUstream
     ) -> None:
-        tensors = {"caches": tuple(map(matrices, caches)), "new": tuple(map(matrices, new))}
-        log = ErrorLog(scalars.error_log)
-        launch(
-            cfg,
-            entry.by_name(append_kv.Problem, scalars, **tensors, results=results, log=log),
-            stream,
-        )
+        launch(cfg, append_problem(lengths, tensors, scalars), stream)
 
-    bits = Uint8 if cfg.spec.dtype == E4M3 else Int16
-    caches, new = (tuple(fake_tensors.strided(bits, rank=4) for _ in "kv") for _ in range(2))
-    results = fake_tensors.tensor(Int32, [2, None], aligned=4)
-    return run, [caches, new, results, fake_tensors.numbers(AppendScalars), fake_tensors.stream()]
+    numbers = len(StridedTensor._fields)
+    tensors = AppendTensors(*(tuple(map(Int64, [0] * numbers)) for _ in AppendTensors._fields))
+    lengths = fake_tensors.tensor(Int32, [None], aligned=4)
+    return run, [lengths, tensors, fake_tensors.numbers(AppendScalars), fake_tensors.stream()]
+
+
+def append_problem(
+    lengths: cute.Tensor, tensors: AppendTensors, scalars: AppendScalars
+) -> append_kv.Problem:
+    def strided(numbers: tuple) -> Strided:
+        given = StridedTensor(*numbers)
+        return entry.by_name(Strided, given, dtype=Int32(given.dtype))
+
+    def move(heads: Int32, dim: Int32, *three: tuple) -> append_kv.Move:
+        source, target, descale = map(strided, three)
+        return append_kv.Move(source, target, descale, heads, dim)
+
+    def tokens(count: Int32, offsets: Int64) -> append_kv.Tokens:
+        return append_kv.Tokens(scalars.batch, count, offsets, scalars.seqused_k_new)
+
+    no_descale = (Int64(0),) * len(StridedTensor._fields)
+    cos, sin = strided(tensors.rotary_cos), strided(tensors.rotary_sin)
+    return entry.by_name(
+        append_kv.Problem,
+        scalars,
+        Q=move(scalars.heads_q, scalars.dim, tensors.q, tensors.rotated_q, no_descale),
+        K=move(scalars.heads_kv, scalars.dim, tensors.k, tensors.k_cache, tensors.k_descale),
+        V=move(scalars.heads_kv, scalars.dim_v, tensors.v, tensors.v_cache, tensors.v_descale),
+        queries=tokens(scalars.queries, scalars.cu_seqlens_q),
+        new=tokens(scalars.tokens, scalars.cu_seqlens_k_new),
+        rotary=entry.by_name(Rotary, scalars, cos=cos, sin=sin),
+        lengths=lengths,
+        log=ErrorLog(scalars.error_log),
+    )

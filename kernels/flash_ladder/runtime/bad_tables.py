@@ -23,6 +23,8 @@ _MESSAGES = {
     "block_mask": "{table} was made for fewer rows than the {entry} of sequence {place}",
     "score_mod": _READ,
     "mask_mod": _READ,
+    "seqused_k_new": _LENGTHS + "the new k",
+    "rotary_cos": "{table} has no row for position {entry}, which sequence {place} needs",
 }
 
 _Log = ctypes.c_uint64 * len(REPORTED_TABLES)

@@ -19,10 +19,9 @@ import flash_oracle
 from flash_ladder import cards, ladder
 from flash_ladder.abi import Spec, held, ordered
 from flash_ladder.api import prepared
-from flash_ladder.compat import kv_cache
 from flash_ladder.compiling import bundle, cache, sources
 from flash_ladder.errors import KernelUnavailableError, UnsupportedError
-from flash_ladder.runtime import plan, query_tiles
+from flash_ladder.runtime import append_launch, plan, query_tiles
 from flash_ladder.runtime.options import parse
 from flash_ladder.tools import cases, grid
 
@@ -143,4 +142,4 @@ def _wanted(args: argparse.Namespace, capability: cards.Capability) -> list[Spec
     if not stages:
         known = sorted({stage.arch for stage in ladder.STAGES.values()})
         raise ValueError(f"no stage runs on {arch}: there are stages for {', '.join(known)}")
-    return needed(stages, capability) + [kv_cache.append_spec(arch, size) for size in (1, 2)]
+    return [*needed(stages, capability), append_launch.spec(arch)]

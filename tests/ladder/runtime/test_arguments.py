@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import variants
-from flash_ladder import ladder
+from flash_ladder import append_kv, ladder
 from flash_ladder.compiling import loader
 from flash_ladder.runtime import launch
 from flash_ladder.tools import cases, parity
@@ -82,3 +82,12 @@ def test_a_wrong_argument_does_not_get_that_far(launched, monkeypatch):
     monkeypatch.setattr(launch.Launcher, "last_argument", lambda call, spec: call.scalars[1:])
     with pytest.raises(ValueError, match="Mismatched tuple size"):
         parity.launch(stage, case.inputs("cpu"))
+
+
+def test_append_kvs_launch(launched, monkeypatch):
+    to_the_driver = launch.Launcher.launch
+    monkeypatch.setattr(launch, "run", lambda spec, _, *rest: to_the_driver(None, spec, *rest))
+    (q, k, v), caches = torch.ones(3, 2, 1, 1, 64).half(), torch.ones(2, 2, 4, 1, 64)
+    angles = dict.fromkeys(("rotary_cos", "rotary_sin"), torch.ones(4, 8))
+    append_kv(*caches.to(torch.float8_e4m3fn), k, v, 0, q=q, k_descale=2.0, **angles)
+    assert [spec.kernel for spec in launched] == ["append_kv"]

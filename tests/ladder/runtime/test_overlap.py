@@ -2,8 +2,7 @@ import random
 
 import torch
 
-from flash_ladder.compat import overlap
-from flash_ladder.runtime import tensors
+from flash_ladder.runtime import overlap, tensors
 
 
 def random_view(rng, memory):

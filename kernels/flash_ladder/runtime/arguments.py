@@ -22,12 +22,18 @@ def check_tensor(
     if not isinstance(tensor, Tensor) or tensor.dtype not in dtypes:
         wanted = " or ".join(map(str, dtypes))
         raise TypeError(f"{name} must be a tensor of {wanted}, not {described(tensor)}")
-    sizes = zip(shape, tensor.shape, strict=False)
-    if tensor.ndim != len(shape) or any(a != b for a, b in sizes if not isinstance(a, str)):
+    if not _fits(tensor.shape, shape):
         wanted = ", ".join(map(str, shape))
         raise ValueError(f"{name} must have shape ({wanted}), not {tuple(tensor.shape)}")
     if tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device} but {beside} is on {device}")
+
+
+def _fits(found: torch.Size, shape: Shape) -> bool:
+    for size, wanted in zip(found, shape, strict=False):
+        if not isinstance(wanted, str) and size != wanted:
+            return False
+    return len(found) == len(shape)
 
 
 def check_integers(
