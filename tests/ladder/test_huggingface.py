@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import flash_ladder
 import flash_oracle
 from flash_ladder import UnsupportedError, huggingface
-from flash_ladder.huggingface import dense_mask, packing
+from flash_ladder.huggingface import packing
 from flash_ladder.huggingface.pattern import Pattern
 
 transformers = pytest.importorskip("transformers")
@@ -226,7 +226,7 @@ def test_packed_sequences_stay_apart_when_layers_are_recomputed(kind, reentrant)
 )
 def test_which_positions_are_packing(positions, tokens, starts):
     is_token = batch([tokens])["attention_mask"].bool()
-    pattern = Pattern((1, 6, 6), torch.device("cpu"), None, 0, is_token)
+    pattern = Pattern((1, 6, 6), torch.device("cpu"), is_token=is_token)
     found = packing.starts(pattern, {"position_ids": torch.atleast_2d(torch.tensor(positions))})
     assert ([] if found is None else found[0].nonzero().flatten().tolist()) == starts
 
@@ -311,19 +311,66 @@ def test_cross_attention(padding):
     assert_same(generated(ours, inputs), generated(eager, inputs))
 
 
-def test_a_callers_own_mask_is_followed_if_it_is_a_band():
-    (ours, eager), tokens = twins(tiny("llama")), torch.randint(64, (2, 6))
-    mask = torch.ones(1, 1, 6, 6).tril(1).triu(-2).log()
-    assert_same(ours(tokens, mask).logits, eager(tokens, mask).logits)
+OWN_MASKS = {
+    "band": torch.ones(1, 1, 6, 6).tril(1).triu(-2).log(),
+    "no band": torch.eye(6).flip(0)[None, None].log(),
+    "bias": torch.arange(36.0).view(1, 1, 6, 6).sin(),
+    "by head": torch.stack([torch.ones(6, 6).tril(n) for n in range(4)])[None].log(),
+    "by key": torch.tensor([0, -1e9, 0, 0, -1e4, 0]).view(1, 1, 1, 6),
+    "a row hidden": torch.ones(1, 1, 6, 6).triu() * torch.finfo().min,
+}
 
 
-def test_a_mask_is_read_once_for_all_layers_unless_it_changes(monkeypatch):
-    (ours, eager), inputs, reads = twins(tiny("llama")), batch(PADDING["left"]), []
-    route = dense_mask.route
-    monkeypatch.setattr(dense_mask, "route", lambda mask: reads.append(mask) or route(mask))
-    generated(ours, inputs, cache_implementation="static")
-    assert len(reads) == 5
+@pytest.mark.parametrize("name", OWN_MASKS)
+def test_a_callers_own_mask_is_followed(name):
+    (ours, eager), tokens, mask = twins(tiny("llama")), torch.randint(64, (2, 6)), OWN_MASKS[name]
+    wanted = eager(tokens, mask).logits
+    assert_same(ours(tokens, mask).logits, wanted)
+    if name != "bias":
+        assert_same(ours(tokens, mask == 0).logits, wanted)
 
+
+def test_a_callers_mask_that_knows_of_the_restarts_has_the_last_word():
+    """Two contexts share their positions and do not see each other. The question sees both."""
+    (ours, eager), tokens = twins(tiny("llama")), torch.randint(64, (1, 8))
+    mask = torch.ones(1, 1, 8, 8).tril()
+    mask[..., 3:6, :3] = 0
+    inputs = {"attention_mask": mask.log(), "position_ids": counting(3, 5)}
+    assert_same(ours(tokens, **inputs).logits, eager(tokens, **inputs).logits)
+
+
+@pytest.mark.parametrize("padding", PADDING)
+def test_a_position_bias(padding):
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 4}
+    config = transformers.T5Config(vocab_size=64, decoder_start_token_id=0, **sizes)
+    ours, eager = (
+        transformers.AutoModelForSeq2SeqLM.from_config(copy.copy(config), attn_implementation=name)
+        for name in (huggingface.register(oracle=True), "eager")
+    )
+    ours.load_state_dict(eager.state_dict())
+    inputs, target = batch(PADDING[padding]), {"decoder_input_ids": torch.randint(64, (2, 5))}
+    with pytest.raises(UnsupportedError, match=r"T5Attention: the bias .* needs a gradient"):
+        ours.eval()(**inputs, **target)
+    results = []
+    for model in (ours, eager.eval()):
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_("relative_attention_bias" not in name)
+        logits = model(**inputs, **target).logits
+        logits.square().mean().backward()
+        results.append([logits, model.shared.weight.grad, generated(model, inputs)])
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("extras", [{"use_cache": False}, {"use_cache": True}])
+def test_chunks_count_from_the_start_of_each_packed_sequence(extras):
+    sizes = {"attention_chunk_size": 3, "intermediate_size_mlp": 32, "num_local_experts": 2}
+    (ours, eager), tokens = twins(tiny("llama4_text", **sizes)), torch.randint(64, (1, 12))
+    packed = ours(tokens, position_ids=counting(4, 8), **extras).logits
+    assert_same(packed, one_by_one(eager, tokens, [4, 8]))
+
+
+def test_a_mask_that_the_model_writes_to_is_followed():
+    (ours, eager), inputs = twins(tiny("llama")), batch(PADDING["left"])
     embeddings = torch.empty(2, 9, 0)
     make = transformers.masking_utils.create_causal_mask
     mask = make(ours.config, embeddings, inputs["attention_mask"], None).fill_(0)
@@ -349,11 +396,13 @@ def test_a_mask_acts_as_eager_attentions(padding):
         assert torch.equal(use(ours), use(eager))
 
 
-def test_an_unpadded_causal_mask_is_never_stored(monkeypatch):
-    monkeypatch.setattr(Pattern, "dense", lambda _: pytest.fail("the mask was built"))
-    (ours, _), inputs = twins(tiny("llama", num_hidden_layers=1)), batch(PADDING["none"])
-    generated(ours, inputs)
-    torch.compile(ours, backend="eager")(**inputs)
+def test_a_mask_moves_to_another_device_without_being_stored():
+    (ours, _), is_token = twins(tiny("llama")), batch(PADDING["left"])["attention_mask"]
+    make = transformers.masking_utils.create_causal_mask
+    mask = make(ours.config, torch.empty(2, 9, 0), is_token, None)
+    moved = mask.to("meta")
+    assert mask.stored is moved.stored is None
+    assert all(each.is_meta for each in (moved, moved.prepared.route.first, moved + 1))
 
 
 @pytest.mark.parametrize("padding", ["none", "left"])
@@ -365,13 +414,12 @@ def test_a_compiled_model(padding):
 @pytest.mark.parametrize(
     ("mask", "message"),
     [
-        (torch.eye(3).bool().flip(0)[None, None], "not a band"),
-        (torch.full((1, 1, 3, 3), -0.5), "adds a bias"),
-        (torch.arange(4).view(1, 4, 1, 1) > torch.zeros(3, 3), "differs between heads"),
+        (torch.ones(1, 1, 3, 3).long(), "not bools or floats"),
+        (torch.zeros(1, 1, 3, 3, requires_grad=True), "needs a gradient"),
         (torch.zeros(1, 1, 3, 2), r"\(batch, queries, keys\) is \(1, 3, 3\)"),
     ],
 )
-def test_other_masks_are_refused(mask, message):
+def test_bad_masks_are_refused(mask, message):
     ours, _ = twins(tiny("llama"))
     with pytest.raises(ValueError, match=message):
         ours(torch.ones(1, 3).long(), mask)
@@ -384,8 +432,6 @@ def test_what_cannot_be_expressed_is_refused():
     for kind in ("llama", "gpt2"):
         with pytest.raises(UnsupportedError, match="output_attentions"):
             tiny(kind, implementation=name).eval()(tokens, output_attentions=True)
-    with pytest.raises(UnsupportedError, match="position_bias"):
-        tiny("t5", "AutoModelForTextEncoding", name).eval()(tokens)
     for kind in ("bloom", "trocr", "git", "gpt_neo"):
         with pytest.raises(UnsupportedError, match="attention code of its own"):
             tiny(kind, implementation=name, attention_types=[[["global"], 2]]).eval()(tokens)

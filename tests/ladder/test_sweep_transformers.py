@@ -19,6 +19,7 @@ SAMPLE = {
     "roberta": ["left", "right"],
     "clip": ["left"],  # it may pool a row of padding
     "vit": ["unpadded"],
+    "t5": ["left", "right, static cache"],  # a bias on the scores
 }
 
 
@@ -46,9 +47,8 @@ def test_the_kernels_take_a_models_calls(gpu, model_type):
     assert_matches(model_type, "cuda")
 
 
-@pytest.mark.parametrize(("model_type", "name"), [("git", "GitSelfAttention"), ("t5", "T5")])
-def test_a_model_is_refused_by_name(model_type, name):
-    result = sweep_transformers.sweep(model_type)
+def test_a_model_is_refused_by_name():
+    result, name = sweep_transformers.sweep("git"), "GitSelfAttention"
     assert result.verdict == "refused"
     assert all(outcome.startswith(f"refused: {name}") for outcome in result.scenarios.values())
 

@@ -1,8 +1,11 @@
 """The kernels, or the oracle, as an attention implementation in Hugging Face transformers.
 
-A model is treated as eager attention treats it: its mask alone says which keys a query sees, and
-`dense_mask` works out the call that does the same. So nothing here has to know about a model's
-caches or windows. The one addition is that packed sequences are always kept apart.
+A model is treated as eager attention treats it: its mask alone says which keys a query sees. So
+nothing here has to know about a model's caches or windows. The one addition is that packed
+sequences are always kept apart.
+
+Once in each forward, `masks.make` describes the mask as a `Pattern`, and `routing` picks the call
+to `attention` that follows it. Each layer then only makes that call.
 """
 
 import functools
@@ -23,11 +26,11 @@ def register(*, oracle: bool = False) -> str:
         import transformers
     except ImportError as error:
         raise ImportError("transformers is missing: install flash-ladder[transformers]") from error
-    name, attention = (hooks.ORACLE, _oracle) if oracle else (hooks.KERNELS, api.attention)
-    # A route depends on the mask's values, so compiled models run these two eagerly.
-    attend = torch.compiler.disable(functools.partial(layer.attend, attention))
-    transformers.AttentionInterface.register(name, attend)
-    transformers.AttentionMaskInterface.register(name, torch.compiler.disable(masks.make))
+    name = hooks.ORACLE if oracle else hooks.KERNELS
+    # The oracle reads its tables on the host, so a compiled model runs it eagerly.
+    attention = torch.compiler.disable(_oracle) if oracle else api.attention
+    transformers.AttentionInterface.register(name, functools.partial(layer.attend, attention))
+    transformers.AttentionMaskInterface.register(name, masks.make)
     hooks.install()
     return name
 

@@ -2,18 +2,14 @@
 
 import functools
 import inspect
-from contextvars import ContextVar
 from typing import Any
 
-import torch
-
-from flash_ladder.huggingface import refusals
+from flash_ladder.huggingface import packing, refusals, running
+from flash_ladder.huggingface.lazy_mask import LazyMask
+from flash_ladder.huggingface.prepared import Prepared
 
 # transformers takes any name with "flash" in it for FlashAttention, and tries to import that.
 KERNELS, ORACLE = "ladder", "ladder_oracle"
-PACKING_ARGUMENTS = ("position_ids", "cu_seq_lens_q", "cu_seq_lens_k")
-
-_running: ContextVar[dict[str, Any] | None] = ContextVar("packing_arguments", default=None)
 
 
 @functools.cache
@@ -39,31 +35,41 @@ def install() -> None:
     PreTrainedModel.get_correct_attn_implementation = vet_and_prepare  # type: ignore[assignment]
 
 
-def packing_arguments() -> dict[str, Any]:
-    """Return what the running text model was told about packing. Many do not tell their layers."""
-    return _running.get() or {}
-
-
 def _watch(model: Any) -> None:
     reads_text = hasattr(model.config, "vocab_size")  # positions in an image are not packing
-    if reads_text and not getattr(model, "_flash_ladder_watches", False):
-        model._flash_ladder_watches = True
+    if reads_text and not hasattr(model, "_flash_ladder_parameters"):
+        model._flash_ladder_parameters = tuple(inspect.signature(model.forward).parameters)
         model.register_forward_pre_hook(_before_forward, with_kwargs=True)
         model.register_forward_hook(_after_forward, always_call=True)
 
 
-def _before_forward(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-    if model.config._attn_implementation in (KERNELS, ORACLE):  # it may have been switched back
-        _remember(model, arguments, keywords)
+def _before_forward(
+    model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    if model.config._attn_implementation not in (KERNELS, ORACLE):  # it was switched back
+        return None
+    by_place = dict(zip(model._flash_ladder_parameters, arguments, strict=False))
+    given = running.packing_among(by_place | keywords)
+    running.note(given)
+    if "attention_mask" not in keywords:
+        return None
+    return arguments, keywords | {"attention_mask": _told(keywords["attention_mask"], given)}
 
 
 def _after_forward(model: Any, *_: Any) -> None:
     if model.config._attn_implementation in (KERNELS, ORACLE):
-        _remember(model, (), {})
+        running.note(None)
 
 
-@torch.compiler.disable
-def _remember(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-    names = inspect.signature(model.forward).parameters if len(arguments) > 1 else ()
-    given = dict(zip(names, arguments, strict=False)) | keywords
-    _running.set({name: given[name] for name in PACKING_ARGUMENTS if given.get(name) is not None})
+def _told(mask: Any, given: running.Given) -> Any:
+    """Add the packing arguments to a mask that was made before this forward, as by `generate`."""
+    if type(mask) is dict:  # a mask for each kind of layer
+        return {kind: _told(each, given) for kind, each in mask.items()}
+    if not isinstance(mask, LazyMask) or mask.stored is not None:
+        return mask
+    old = mask.prepared
+    if not packing.may_show(given, old.pattern.shape):
+        return mask
+    if old.given is not None and all(old.given.get(name) is given[name] for name in given):
+        return mask
+    return LazyMask.of(Prepared.of(old.pattern, old.dtype, (old.given or {}) | given))

@@ -1,20 +1,24 @@
 """The function that each attention layer of a transformers model calls."""
 
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from flash_ladder.errors import UnsupportedError
-from flash_ladder.huggingface import masks, packing, refusals
-from flash_ladder.huggingface.dense_mask import Route
-from flash_ladder.huggingface.hooks import PACKING_ARGUMENTS
+from flash_ladder.huggingface import foreign_masks, lazy_mask, refusals, routing, running
+from flash_ladder.huggingface.lazy_mask import LazyMask
 from flash_ladder.huggingface.pattern import Pattern
+from flash_ladder.huggingface.prepared import Prepared
+from flash_ladder.huggingface.routes import Attention, Route
+from flash_ladder.huggingface.running import Given
+
+_PACKED_CROSS_ATTENTION = "cross attention does not take packed sequences"
 
 
 def attend(
-    attention: Callable[..., Any],
+    attention: Attention,
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
@@ -29,74 +33,74 @@ def attend(
     options = {"scale": scaling, "softcap": extras.get("softcap"), "sink": extras.get("s_aux")}
     if extras.get("deterministic"):  # False is a config's default, and must not overrule torch's
         options["deterministic"] = True
-    shape = (len(q), q.shape[1], k.shape[1])
     try:
         refusals.check_layer(dropout, extras)
-        if attention_mask is None:
-            route = _unmasked_route(module, shape, q.device, extras)
-        else:
-            route = _masked_route(module, masks.read(attention_mask, shape), extras)
-        out = route.attend(attention, q, k, v, **options).to(value.dtype)
+        route = _route(module, q, k, attention_mask, extras)
+        if (bias := extras.get("position_bias")) is not None:
+            route = _with_bias(route, bias)
+        refusals.check_bias(route.options.get("bias"))
+        out = route.attend(attention, q, k, v, **options)
     except UnsupportedError as error:
         raise refusals.refusal(type(module).__name__, error) from None
-    if options["sink"] is None:  # a sink takes all the weight of a query that sees no key
-        out = _fill_padding(out, v, route)
-    return out.contiguous(), None
+    return out.to(value.dtype).contiguous(), None
 
 
-def _unmasked_route(
-    module: torch.nn.Module,
-    shape: tuple[int, int, int],
-    device: torch.device,
-    extras: dict[str, Any],
+def _route(
+    module: torch.nn.Module, q: Tensor, k: Tensor, mask: Tensor | None, extras: dict[str, Any]
 ) -> Route:
-    """With no mask, every query sees every key of its sequence, as in eager attention."""
-    _, queries, _ = shape
+    """Return the layer's route, which keeps the batch's shape if there is a `position_bias`."""
+    shape, given = (q.shape[0], q.shape[1], k.shape[1]), running.packing_among(extras)
+    is_cross, in_place = _is_cross_attention(module), extras.get("position_bias") is not None
+    if isinstance(mask, LazyMask):
+        if mask.stored is None and mask.prepared.pattern.shape == shape:
+            return _prepared_route(_with_news(mask.prepared, given), is_cross, in_place)
+        mask, given = lazy_mask.stored(mask), given | (mask.prepared.given or {})
+
     is_causal = extras.get("is_causal")
-    if queries > 1 and (getattr(module, "is_causal", False) if is_causal is None else is_causal):
+    if mask is not None:
+        foreign_masks.check(mask, shape)
+    elif (getattr(module, "is_causal", False) if is_causal is None else is_causal) and shape[1] > 1:
         raise UnsupportedError("the layer is marked causal, but the model gave it no mask")
-    packed = _packed(module, Pattern.everything(shape, device), extras)
-    return packed.route() if packed else Route()
-
-
-def _masked_route(module: torch.nn.Module, pattern: Pattern, extras: dict[str, Any]) -> Route:
-    """Work out the route in the first layer that gets this pattern, and reuse it in the others."""
-    given = {name: extras[name] for name in PACKING_ARGUMENTS if extras.get(name) is not None}
-    given |= pattern.packing_arguments
-    key = (*given, *map(id, given.values()), _is_cross_attention(module))
-    if key not in pattern.routes:
-        route = pattern.route()  # first, or packing could hide that a caller's mask is no band
-        if packed := _packed(module, pattern, given):
-            route = packed.route()
-        pattern.routes[key] = route, given  # the tensors are held so that no others get their ids
-    return pattern.routes[key][0]
-
-
-def _packed(module: torch.nn.Module, pattern: Pattern, given: dict[str, Any]) -> Pattern | None:
-    """Return the pattern with packed sequences kept apart, or None if it needs no change."""
-    is_cross = _is_cross_attention(module)
-    starts = packing.starts(pattern, given | {"position_ids": None} if is_cross else given)
-    if starts is None:
-        return None
     if is_cross:
-        raise UnsupportedError("cross attention does not take packed sequences")
-    offsets, offsets_k = given.get("cu_seq_lens_q"), given.get("cu_seq_lens_k")
-    if offsets is not None and offsets_k is not None and offsets.tolist() != offsets_k.tolist():
-        raise UnsupportedError("cu_seq_lens_k differs from cu_seq_lens_q")
-    return packing.keep_apart(pattern, starts)
+        given.pop("position_ids", None)
+    apart = foreign_masks.sequences(mask, Pattern(shape, q.device), given)
+    if is_cross and apart is not None:
+        raise UnsupportedError(_PACKED_CROSS_ATTENTION)
+    if mask is not None:
+        return foreign_masks.route(mask, apart, q.dtype)
+    if apart is None:  # every query sees every key, as in eager attention
+        return Route({})
+    return (routing.in_place if in_place else routing.choose)(apart, q.dtype)
 
 
-def _fill_padding(out: Tensor, v: Tensor, route: Route) -> Tensor:
-    """Give the mean of V to each query that sees no key, as eager attention does.
+def _with_news(prepared: Prepared, given: Given) -> Prepared:
+    """Prepare the mask again, if this layer is told of packing that its model was not."""
+    told, pattern = prepared.given, prepared.pattern
+    has_offsets = "cu_seq_lens_q" in given and "cu_seq_lens_q" not in (told or {})
+    if not (has_offsets or (told is None and given)) or pattern.shape[1] == 1:
+        return prepared
+    return running.shared(
+        lambda: Prepared.of(pattern, prepared.dtype, given | (told or {})),
+        pattern.shape,
+        (prepared, *given.values()),
+    )
 
-    Such queries are padding, but some models pool over them or mix them into the next tokens.
-    """
-    if route.packing is None or len(route.packing[0][0]) == out.shape[:2].numel():
-        return out
-    sees_a_key = torch.zeros(*out.shape[:2], 1, 1, dtype=torch.bool, device=out.device)
-    sees_a_key[route.packing[0]] = True
-    mean = v.mean(1, keepdim=True).repeat_interleave(out.shape[2] // v.shape[2], dim=2)
-    return out.where(sees_a_key, mean)
+
+def _prepared_route(prepared: Prepared, is_cross: bool, in_place: bool) -> Route:
+    if is_cross and prepared.is_packed:
+        if "cu_seq_lens_q" in (prepared.given or {}):
+            raise UnsupportedError(_PACKED_CROSS_ATTENTION)
+        return routing.in_place(prepared.pattern, prepared.dtype)
+    if prepared.objection is not None:
+        raise UnsupportedError(prepared.objection)
+    if in_place and type(prepared.route) is not Route:
+        return routing.in_place(prepared.apart or prepared.pattern, prepared.dtype)
+    return prepared.route
+
+
+def _with_bias(route: Route, bias: Tensor) -> Route:
+    own = route.options.get("bias")
+    return replace(route, options=route.options | {"bias": bias if own is None else bias + own})
 
 
 def _is_cross_attention(module: torch.nn.Module) -> bool:

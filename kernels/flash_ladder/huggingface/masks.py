@@ -1,142 +1,94 @@
-"""The mask that a model is given: eager attention's, but stored only if the model reads it.
-
-Models are written for eager attention's mask, which holds 0 where a query sees a key and a large
-negative number elsewhere. Some add it to scores of their own, and some slice it. Most only hand it
-to their layers, and for those a causal mask should cost no memory.
-"""
+"""The mask function that transformers calls, once in a forward for each kind of layer."""
 
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from flash_ladder.errors import UnsupportedError
-from flash_ladder.huggingface import hooks, packing, refusals
-from flash_ladder.huggingface.pattern import Pattern
-
-_HIDDEN = -1e4  # an additive mask hides a key with this or less
-
-
-class LazyMask(Tensor):
-    """A `Pattern` that acts as eager attention's additive mask in any torch operation."""
-
-    pattern: Pattern
-    stored: Tensor | None
-    """The additive mask, once an operation has needed it. The model may have written to it."""
-
-    @staticmethod
-    def of(pattern: Pattern, dtype: torch.dtype) -> "LazyMask":
-        batch, queries, keys = pattern.shape
-        one_element = torch.full((), torch.nan, dtype=dtype, device=pattern.device)
-        mask = one_element.expand(batch, 1, queries, keys).as_subclass(LazyMask)
-        mask.pattern, mask.stored = pattern, None
-        return mask
-
-    @classmethod
-    @torch.compiler.disable
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if _reads_no_values(func):
-            return super().__torch_function__(func, types, args, kwargs)
-        if args and isinstance(mask := args[0], LazyMask) and mask.stored is None:
-            if func in (Tensor.contiguous, Tensor.detach):
-                return mask
-            if func is Tensor.to and mask._is_already(*args[1:], **kwargs):
-                return mask
-            if func is Tensor.__getitem__ and (rows := mask._rows_picked_by(args[1])):
-                return LazyMask.of(mask.pattern.rows(rows.start, rows.stop), mask.dtype)
-        return func(*_stored(args), **{name: _stored(value) for name, value in kwargs.items()})
-
-    def _is_already(self, *arguments: Any, **keywords: Any) -> bool:
-        """Say whether `Tensor.to` would do nothing with these arguments."""
-        probe = torch.empty(0, dtype=self.dtype, device=self.device)
-        return probe.to(*_stored(arguments), **keywords) is probe
-
-    def _rows_picked_by(self, index: Any) -> range | None:
-        """Return the queries that `index` picks, if it is a slice that cuts nothing else."""
-        if not isinstance(index, tuple) or [type(each) for each in index] != [slice] * 4:
-            return None
-        whole = [range(size) for size in self.shape]
-        picked = [each[cut] for each, cut in zip(whole, index, strict=True)]
-        rows, _ = picked.pop(2), whole.pop(2)
-        return rows if picked == whole and rows.step == 1 else None
-
-
-def _reads_no_values(func: Any) -> bool:
-    """Say whether `func` asks only about a tensor's shape, layout or kind."""
-    name = func.__name__.strip("_")
-    if name == "get":  # a property
-        return func.__self__.__name__ not in ("T", "mT", "H", "mH", "data", "real")
-    is_predicate = name.startswith("is_") and name != "is_nonzero"
-    layout = ("stride", "storage_offset", "untyped_storage")  # `torch.compile` asks for these
-    return is_predicate or name in ("size", "dim", "len", "numel", *layout)
-
-
-def _stored(value: Any) -> Any:
-    """Replace each `LazyMask` in an operation's argument with the tensor that it stands for."""
-    if type(value) in (list, tuple):
-        return type(value)(map(_stored, value))
-    if not isinstance(value, LazyMask):
-        return value
-    if value.stored is None:
-        zero = torch.zeros((), dtype=value.dtype, device=value.device)
-        value.stored = zero.where(value.pattern.dense()[:, None], torch.finfo(value.dtype).min)
-    return value.stored
+from flash_ladder.huggingface import mask_function, refusals, running
+from flash_ladder.huggingface.lazy_mask import LazyMask
+from flash_ladder.huggingface.mask_function import Rule
+from flash_ladder.huggingface.pattern import Pattern, is_readable
+from flash_ladder.huggingface.prepared import Prepared
 
 
 def make(
     *, config: Any = None, dtype: torch.dtype = torch.float32, **arguments: Any
 ) -> Tensor | None:
     """Build a model's mask from the arguments that transformers gives every mask function."""
-    from transformers.masking_utils import prepare_padding_mask, sdpa_mask
-
     refusals.check_config(config)
-    seen = sdpa_mask(config=config, **arguments)
-    batch, queries, keys = (arguments[name] for name in ("batch_size", "q_length", "kv_length"))
-    device, given = torch.device(arguments.get("device", "cpu")), hooks.packing_arguments()
-    if seen is None and arguments.get("allow_is_bidirectional_skip"):
-        # Eager attention gets no mask here. One is needed only to tell the layers of packing.
-        pattern = replace(
-            Pattern.everything((batch, queries, keys), device), packing_arguments=given
-        )
-        is_packed = packing.starts(pattern, given) is not None
-        return LazyMask.of(pattern, dtype) if is_packed else None
+    pattern = _pattern(config, arguments)
+    is_skipped = _eager_gets_none(pattern, arguments)
+    if is_skipped:
+        pattern = Pattern(pattern.shape, pattern.device, pattern.diagonal)
+    prepared = Prepared.of(pattern, dtype, running.given())
+    return None if is_skipped and not prepared.is_packed else LazyMask.of(prepared)
 
-    first_query, first_key = (int(arguments.get(name, 0)) for name in ("q_offset", "kv_offset"))
-    is_token = prepare_padding_mask(arguments.get("attention_mask"), keys, first_key)
+
+def _eager_gets_none(pattern: Pattern, arguments: dict[str, Any]) -> bool:
+    """Say whether eager attention would get no mask, which is so in an encoder with no padding."""
+    local_size = arguments.get("local_size")
+    if not arguments.get("allow_is_bidirectional_skip"):
+        return False
+    if local_size is not None and pattern.shape[2] >= local_size:
+        return False
+    return pattern.is_token is None or (is_readable() and bool(pattern.is_token.all()))
+
+
+def _pattern(config: Any, arguments: dict[str, Any]) -> Pattern:
+    from transformers import masking_utils
+
+    shape = arguments["batch_size"], arguments["q_length"], arguments["kv_length"]
+    (batch, _, keys), first_key = shape, arguments.get("kv_offset", 0)
+    is_token = masking_utils.prepare_padding_mask(arguments.get("attention_mask"), keys, first_key)
+    if is_token is not None:
+        is_token = is_token[:batch, first_key : first_key + keys].bool().expand(batch, keys)
+    # This makes a new tensor of a static cache's length, which the first layer adds to in place.
+    diagonal = arguments.get("q_offset", 0) - first_key
+    device = torch.device(arguments.get("device", "cpu"))
+    pattern = Pattern(shape, device, diagonal, is_token=is_token)
+
+    rule = mask_function.read(arguments.get("mask_function", masking_utils.causal_mask_function))
+    if rule is not None:
+        # transformers forbids the skip in a step that it may compile. With the diagonal on the
+        # device, all steps of a sliding cache take the same kind of route, and share a graph.
+        is_step = shape[1] == 1 and not arguments.get("allow_is_causal_skip", True)
+        if is_step and rule.rights == [0] and isinstance(diagonal, int) and 0 <= diagonal < keys:
+            pattern = replace(pattern, diagonal=torch.full((), diagonal, device=device))
+        return _following(rule, pattern, first_key)
+    arguments = arguments | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    seen = masking_utils.sdpa_mask(**arguments)
+    assert seen is not None
     chunk = getattr(config, "attention_chunk_size", None)
-    pattern = Pattern(
-        (batch, queries, keys),
-        device,
-        seen=None if seen is None else seen[:, 0],
-        diagonal=first_query - first_key,
-        is_token=None if is_token is None else is_token[:, first_key : first_key + keys].bool(),
-        is_chunked=seen is not None and chunk is not None and chunk == arguments.get("local_size"),
-        packing_arguments=given,
-    )
-    return LazyMask.of(pattern, dtype)
+    is_chunked = chunk is not None and chunk == arguments.get("local_size")
+    return replace(pattern, seen=seen[:, 0], chunk=chunk if is_chunked else None)
 
 
-def read(mask: Tensor, shape: tuple[int, int, int]) -> Pattern:
-    """Return the pattern in the mask of a layer whose `(batch, queries, keys)` is `shape`."""
-    if isinstance(mask, LazyMask) and mask.stored is None and mask.pattern.shape == shape:
-        return mask.pattern
-    if not isinstance(mask, Tensor) or mask.ndim != 4:
-        raise UnsupportedError("the model's attention mask is not a 4-D tensor")
-    if isinstance(mask, LazyMask):
-        given = mask.pattern.packing_arguments
-        return replace(read(_stored(mask), shape), packing_arguments=given)
-    if mask.dtype != torch.bool:
-        is_plain = mask.is_floating_point() and ((mask == 0) | (mask <= _HIDDEN)).all()
-        if mask.requires_grad or not is_plain:
-            raise UnsupportedError("the attention mask adds a bias to the scores")
-        mask = mask == 0
-    if (mask[:, 1:] != mask[:, :1]).any():
-        raise UnsupportedError("the attention mask differs between heads")
-    if any(size not in (1, wanted) for size, wanted in zip(mask[:, 0].shape, shape, strict=True)):
-        raise ValueError(
-            f"the attention mask is {tuple(mask.shape)}, but (batch, queries, keys) is {shape}"
-        )
-    seen = mask[:, 0].expand(shape)
-    return Pattern(shape, mask.device, seen, 0 if shape[1] == shape[2] else None, seen.any(1))
+def _following(rule: Rule, pattern: Pattern, first_key: int) -> Pattern:
+    """Add the rule's conditions to a pattern that has only its padding."""
+    keys, (left, right) = pattern.shape[2], rule.window
+    if left is not None and not isinstance(pattern.stop, Tensor) and left >= pattern.stop - 1:
+        left = None  # it reaches the first key from every query
+    pattern = replace(pattern, window=(left, right))
+    if rule.sequences:
+        pattern = replace(pattern, starts=_starts(rule.sequences[0]))
+    if rule.chunks:
+        (size, origin), positions = rule.chunks[0], rule.positions[0]
+        places = pattern.indices(keys) + first_key if positions is None else positions
+        pattern = replace(pattern, chunk=size, places=places - origin[:, None])
+    return pattern
+
+
+def _starts(sequences: Tensor) -> Tensor | None:
+    """Mark where transformers' numbering of the packed sequences changes.
+
+    In a graph it numbers them whether or not there are several. If the model was left to make its
+    own positions there are not, so the graph only asserts that, and keeps the plain route.
+    """
+    starts, given = pad(sequences.diff() != 0, (1, 0)), running.given()
+    if torch.compiler.is_dynamo_compiling() and given is not None and "position_ids" not in given:
+        assert ~starts.any(), "the model packs sequences itself, so it cannot be compiled"
+        return None
+    return starts

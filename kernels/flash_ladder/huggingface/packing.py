@@ -1,7 +1,7 @@
 """Keep packed sequences apart, wherever `position_ids` or `cu_seq_lens_q` show them.
 
 transformers puts them in the mask only if there is no cache and no `attention_mask`. Its
-FlashAttention path reads them in each layer instead, and so does this module.
+FlashAttention path reads them whatever else is given, and so does this module.
 """
 
 from dataclasses import replace
@@ -12,50 +12,83 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from flash_ladder.errors import UnsupportedError
-from flash_ladder.huggingface.pattern import Pattern
+from flash_ladder.huggingface.pattern import Pattern, is_readable
+from flash_ladder.huggingface.running import Given
+
+_UNPLACED = "the queries are packed, but nothing says which keys are whose"
 
 
-def keep_apart(pattern: Pattern, starts: Tensor) -> Pattern | None:
-    """Hide from each query the keys of other sequences. Return None if they are hidden already.
+def keep_apart(pattern: Pattern, given: Given) -> Pattern | None:
+    """Hide from each query the keys of other sequences. Return None if no row is packed.
 
-    `starts` is `(batch, tokens)`, and True where a token ends the sequence before it. The tokens
-    are those of this forward pass, and the queries are the last of them. Cached keys belong to the
-    first sequence.
+    Cached keys belong to the first sequence.
     """
-    _, queries, keys = pattern.shape
-    if pattern.diagonal is None or not starts.shape[1] <= pattern.diagonal + queries <= keys:
-        raise UnsupportedError("the queries are packed, but nothing says which keys are whose")
-    stop = pattern.diagonal + queries
-    sequence = pad(starts, (stop - starts.shape[1], keys - stop)).cumsum(1)
-    seen = pattern.dense()
-    apart = seen & (sequence[:, stop - queries : stop, None] == sequence[:, None])
-    if torch.equal(apart, seen):
+    found = starts(pattern, given)
+    if found is None:
         return None
-    if pattern.is_chunked:
-        raise UnsupportedError(
-            "chunked attention takes packed sequences only as position_ids, "
-            "with use_cache=False and no attention_mask"
-        )
-    return replace(pattern, seen=apart)
+    keys, tokens, stop = pattern.shape[2], found.shape[1], pattern.stop
+    if not isinstance(stop, Tensor) and not tokens <= stop <= keys:
+        raise UnsupportedError(_UNPLACED)
+    if pattern.chunk is not None and pattern.seen is not None:
+        raise UnsupportedError("chunked attention with a further mask takes no packed sequences")
+    offsets, offsets_k = given.get("cu_seq_lens_q"), given.get("cu_seq_lens_k")
+    if offsets is not None and offsets_k is not None and offsets is not offsets_k:
+        are_equal = offsets.shape == offsets_k.shape and _holds((offsets == offsets_k).all())
+        if not are_equal:
+            raise UnsupportedError("cu_seq_lens_k differs from cu_seq_lens_q")
+
+    key = pattern.indices(keys)
+    found = pad(found, (1, 1))[:, (key - (stop - tokens) + 1).clamp(0, tokens + 1)]
+    if pattern.places is not None:  # each sequence's chunks count from its own start
+        latest = (key * found).cummax(1).values
+        pattern = replace(pattern, places=(key - latest).where(latest > 0, pattern.places))
+    return replace(pattern, starts=found if pattern.starts is None else found | pattern.starts)
 
 
-def starts(pattern: Pattern, arguments: dict[str, Any]) -> Tensor | None:
-    """Mark the tokens that end the sequence before them, or return None if no row is packed."""
+def may_show(given: Given, shape: tuple[int, int, int]) -> bool:
+    """Say, without reading them, whether these arguments could show packed sequences."""
+    positions = _text_positions(given.get("position_ids"), *shape[:2])
+    return "cu_seq_lens_q" in given or (positions is not None and positions.shape[1] > 1)
+
+
+def starts(pattern: Pattern, given: Given) -> Tensor | None:
+    """Mark the tokens that end the sequence before them, or return None if no row is packed.
+
+    The tokens are those of this forward pass, and the queries are the last of them. In a graph,
+    any row may be packed.
+    """
     batch, queries, _ = pattern.shape
-    positions = _text_positions(arguments.get("position_ids"), batch, queries)
-    offsets, tokens = (
-        arguments.get("cu_seq_lens_q"),
-        queries if positions is None else positions.shape[1],
-    )
-    is_token = _is_token(pattern, tokens)
-    if offsets is not None:
-        found = _from_offsets(offsets.to(pattern.device), is_token)
-    elif positions is not None and tokens > 1:
-        found = _from_positions(positions.to(pattern.device), is_token)
-    else:
+    positions = _text_positions(given.get("position_ids"), batch, queries)
+    tokens = queries if positions is None else positions.shape[1]
+    if tokens == 1 or not may_show(given, pattern.shape):
         return None
-    found &= is_token & (is_token.cumsum(1) > 1)
-    return found if found.any() else None
+    is_token = _is_token(pattern, tokens)
+    if "cu_seq_lens_q" in given:
+        found = _from_offsets(given["cu_seq_lens_q"].to(pattern.device), is_token)
+    else:
+        assert positions is not None
+        found = _from_positions(positions.to(pattern.device), is_token)
+    found = found & is_token & (is_token.cumsum(1) > 1)
+    return None if shows_none(found) else found
+
+
+def shows_none(found: Tensor) -> bool:
+    """Say whether the host can tell that no token is marked."""
+    return is_readable() and not found.any()
+
+
+def refuse_any(pattern: Pattern, given: Given) -> None:
+    """Refuse packed sequences in a layer that could not keep them apart."""
+    if (found := starts(pattern, given)) is not None and not _holds(~found.any()):
+        raise UnsupportedError(_UNPLACED)
+
+
+def _holds(condition: Tensor) -> bool:
+    """Read a check of the caller's arguments. A graph cannot, so there it becomes an assertion."""
+    if torch.compiler.is_compiling():
+        assert condition, "bad cu_seq_lens or position_ids: run without torch.compile to see why"
+        return True
+    return bool(condition)
 
 
 def _text_positions(positions: Any, batch: int, queries: int) -> Tensor | None:
@@ -66,36 +99,36 @@ def _text_positions(positions: Any, batch: int, queries: int) -> Tensor | None:
     """
     if not isinstance(positions, Tensor):
         return None
-    if positions.ndim == 3 and len(positions) == 4:
+    if positions.ndim == 3 and positions.shape[0] == 4:
         positions = positions[0]
-    fits = positions.ndim == 2 and len(positions) in (1, batch) and positions.shape[1] >= queries
-    return positions.expand(batch, -1) if fits else None
+    if positions.ndim != 2 or positions.shape[1] < queries:
+        return None
+    rows = positions.shape[0]
+    return positions.expand(batch, -1) if rows == 1 or rows == batch else None
 
 
 def _is_token(pattern: Pattern, tokens: int) -> Tensor:
     """Say which of this forward pass's `tokens` are not padding."""
-    batch, queries, keys = pattern.shape
-    if pattern.is_token is not None:
-        # A mask that does not say where its queries lie is taken to end with them.
-        stop = keys if pattern.diagonal is None else pattern.diagonal + queries
-        if tokens <= stop <= keys:
-            return pattern.is_token[:, stop - tokens : stop].expand(batch, -1)
+    (batch, _, keys), stop = pattern.shape, pattern.stop
+    if pattern.is_token is not None and (isinstance(stop, Tensor) or tokens <= stop <= keys):
+        return pattern.is_token[:, (pattern.indices(tokens) + stop - tokens).clamp(0, keys - 1)]
     return torch.ones(batch, tokens, dtype=torch.bool, device=pattern.device)
 
 
 def _from_offsets(offsets: Tensor, is_token: Tensor) -> Tensor:
     """Find the starts in `cu_seq_lens_q`, which counts through the batch, with padding or not."""
-    bounds, everything = offsets.tolist(), is_token.numel()
-    totals = sorted({everything, int(is_token.sum())})
-    if not bounds or bounds[0] != 0 or bounds != sorted(bounds) or bounds[-1] not in totals:
+    counts_padding, counts_tokens = offsets[-1:] == is_token.numel(), offsets[-1:] == is_token.sum()
+    rises = (offsets[:1] == 0).all() & (offsets.diff() >= 0).all()
+    if not _holds(rises & (counts_padding | counts_tokens).any()):
+        totals = sorted({is_token.numel(), int(is_token.sum())})
         raise ValueError(
             "cu_seq_lens_q must rise from 0 to the number of tokens, "
             f"{' or '.join(map(str, totals))}, but it is {offsets}"
         )
-    counted = torch.ones_like(is_token) if bounds[-1] == everything else is_token
+    counted = is_token | counts_padding
     index = counted.flatten().cumsum(0).view(counted.shape) - 1
     sequence = torch.bucketize(index, offsets.long(), right=True)
-    return sequence != _previous(sequence, is_token)
+    return sequence != previous(sequence, is_token)
 
 
 def _from_positions(positions: Tensor, is_token: Tensor) -> Tensor:
@@ -109,7 +142,7 @@ def _from_positions(positions: Tensor, is_token: Tensor) -> Tensor:
     def anywhere(condition: Tensor) -> Tensor:
         return (condition & is_token).any(1, keepdim=True)
 
-    step = positions - _previous(positions, is_token)
+    step = positions - previous(positions, is_token)
     first = positions.gather(1, is_token.int().argmax(1, keepdim=True))
     at_origin = positions == first.where(~anywhere(positions == 0), 0)
     falls = at_origin & (step < 0)
@@ -117,7 +150,7 @@ def _from_positions(positions: Tensor, is_token: Tensor) -> Tensor:
     return falls | (at_origin & counts_up & (anywhere(falls) | (first == 0)))
 
 
-def _previous(values: Tensor, is_token: Tensor) -> Tensor:
+def previous(values: Tensor, is_token: Tensor) -> Tensor:
     """Give each token the value of the token before it, passing over padding."""
     index = torch.arange(values.shape[1], device=values.device)
     latest = (index * is_token).cummax(1).values

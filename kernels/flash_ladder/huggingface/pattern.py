@@ -1,69 +1,81 @@
-"""What a model's mask says, in the form from which a layer works out its call."""
+"""Which keys each query sees. For the usual masks this takes a few numbers for each key."""
 
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from flash_ladder.errors import UnsupportedError
-from flash_ladder.huggingface import dense_mask
-from flash_ladder.huggingface.dense_mask import Route
+Window = tuple[int | None, int | None]
+UNBOUNDED: Window = None, None
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class Pattern:
-    """Which keys each query sees, and where the queries lie among the keys."""
+    """A query sees a key if every field allows it. With the defaults, it sees them all."""
 
     shape: tuple[int, int, int]
     """`(batch, queries, keys)`."""
     device: torch.device
-    seen: Tensor | None
-    """True where a query sees a key. None is the causal mask."""
-    diagonal: int | None = None
-    """In self-attention, query `i` is the same token as key `i + diagonal`. None if unknown."""
+    diagonal: int | Tensor = 0
+    """In self-attention, query `i` is key `i + diagonal`. A static cache keeps it on the device."""
+    window: Window = UNBOUNDED
+    """As `attention`'s, round the diagonal. Causal is `(None, 0)`."""
     is_token: Tensor | None = None
-    """`(batch, keys)`, and False at padding. None if there is none."""
-    is_chunked: bool = False
-    """Whether the keys are cut into chunks that count from the start of the row."""
-    packing_arguments: dict[str, Any] = field(default_factory=dict)
-    """The model's `position_ids` and `cu_seq_lens_*`, for layers that are not given them."""
-    routes: dict[Any, Any] = field(default_factory=dict, init=False)
-    """What earlier layers have worked out from this pattern."""
+    """`(batch, keys)`, and False at padding."""
+    starts: Tensor | None = None
+    """`(batch, keys)`, and True where a packed sequence ends the one before it."""
+    chunk: int | None = None
+    """A query sees only its own chunk of this many keys."""
+    places: Tensor | None = None
+    """`(batch, keys)`, with `chunk`: each key's position in its sequence."""
+    seen: Tensor | None = None
+    """`(batch, queries, keys)`, for a mask that the other fields cannot describe."""
 
-    @staticmethod
-    def everything(shape: tuple[int, int, int], device: torch.device) -> "Pattern":
-        """Return the pattern in which every query sees every key."""
-        seen = torch.ones((), dtype=torch.bool, device=device).expand(shape)
-        return Pattern(shape, device, seen, diagonal=0 if shape[1] == shape[2] else None)
+    @property
+    def stop(self) -> int | Tensor:
+        """How many keys there are up to and including the last query."""
+        return self.diagonal + self.shape[1]
+
+    def indices(self, count: int) -> Tensor:
+        """Return 0 to `count - 1`, on the pattern's device."""
+        return torch.arange(count, device=self.device)
+
+    def borders(self) -> Tensor | None:
+        """Mark the keys that start a sequence or a chunk. No query sees across one."""
+        if self.chunk is None or self.places is None:
+            return self.starts
+        starts_chunk = self.places % self.chunk == 0
+        return starts_chunk if self.starts is None else starts_chunk | self.starts
 
     def dense(self) -> Tensor:
         """Return a boolean tensor of `shape`, which is True where a query sees a key."""
-        if self.seen is not None:
-            return self.seen
-        ones = torch.ones(self.shape[1:], dtype=torch.bool, device=self.device)
-        return ones.tril_(self.diagonal or 0).expand(self.shape)
+        _, queries, keys = self.shape
+        own_key, key = self.indices(queries) + self.diagonal, self.indices(keys)
+        left, right = self.window
+        seen = key.new_ones((), dtype=torch.bool) if self.seen is None else self.seen
+        if left is not None:
+            seen = seen & (key >= own_key[:, None] - left)
+        if right is not None:
+            seen = seen & (key <= own_key[:, None] + right)
+        if self.is_token is not None:
+            seen = seen & self.is_token[:, None]
+        if (borders := self.borders()) is not None:
+            group = borders.cumsum(1)
+            seen = seen & (group[:, own_key.clamp(0, keys - 1), None] == group[:, None])
+        return seen.expand(self.shape)
 
     def rows(self, start: int, stop: int) -> "Pattern":
         """Return the pattern of the queries from `start` to `stop`."""
         return replace(
             self,
             shape=(self.shape[0], stop - start, self.shape[2]),
+            diagonal=self.diagonal + start,
             seen=None if self.seen is None else self.seen[:, start:stop],
-            diagonal=None if self.diagonal is None else self.diagonal + start,
         )
 
-    def route(self) -> Route:
-        """Work out the call to `attention` that follows this pattern, or refuse it."""
-        _, queries, keys = self.shape
-        if self.seen is None and self.diagonal in (keys - queries, 0):
-            align = "bottom_right" if self.diagonal == keys - queries else "top_left"
-            return Route({"causal": queries > 1 or self.diagonal != keys - 1, "align": align})
-        try:
-            return dense_mask.route(self.dense())
-        except UnsupportedError:
-            # Padding between two turns of a chat sees the first, off the diagonal. Hide it all.
-            if self.is_token is None or self.diagonal is None or self.diagonal + queries > keys:
-                raise
-            is_token = self.is_token[:, self.diagonal : self.diagonal + queries]
-            return dense_mask.route(self.dense() & is_token[..., None])
+
+def is_readable() -> bool:
+    """Say whether the host may read a tensor's values: not while a graph is traced or captured."""
+    if torch.compiler.is_compiling():
+        return False
+    return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())

@@ -4,10 +4,13 @@ import functools
 import sys
 from typing import Any
 
+import torch
+
+from flash_ladder import torch_internals
 from flash_ladder.errors import UnsupportedError
 
 # What some models pass that changes the result, and that no kernel takes.
-_LACKING = ("position_bias", "sinks", "indices", "block_indices", "head_mask", "block_table")
+_LACKING = ("sinks", "indices", "block_indices", "head_mask", "block_table")
 _OWN_CODE = "the model has attention code of its own"
 
 
@@ -29,10 +32,19 @@ def check_layer(dropout: float, extras: dict[str, Any]) -> None:
         raise UnsupportedError(f"the model passes {names[0]}, which no kernel takes")
 
 
+def check_bias(bias: torch.Tensor | None) -> None:
+    """Refuse a bias whose gradient would be dropped."""
+    if bias is not None and bias.requires_grad and torch.is_grad_enabled():
+        raise UnsupportedError(
+            "the bias on its scores needs a gradient, and the kernels give it none "
+            "(freeze its weights, or use torch.no_grad())"
+        )
+
+
 def check_config(config: Any) -> None:
     """Refuse a model that asks for a mask, but would never call a registered attention function."""
-    if not all(model._can_set_attn_implementation() for model in _models_of(config.__class__)):
-        raise refusal(config.model_type, _OWN_CODE)
+    if reason := _objection_to(config.__class__):
+        raise refusal(config.model_type, reason)
 
 
 def fill_class_tables(model_class: type, name: str) -> None:
@@ -51,16 +63,19 @@ def _refuse_class(eager_class: type, *_: Any, **__: Any) -> None:
     raise refusal(eager_class.__name__, _OWN_CODE)
 
 
+@torch_internals.constant_for_dynamo
 @functools.cache
-def _models_of(config_class: type) -> list[Any]:
-    """Find the model classes that take a config class. They are in the file beside it."""
+def _objection_to(config_class: type) -> str:
+    """Ask the model classes that take a config class, which are in the file beside it."""
     module = sys.modules.get(config_class.__module__.replace("configuration_", "modeling_"))
     classes = [each for each in getattr(module, "__dict__", {}).values() if isinstance(each, type)]
-    return [each for each in classes if getattr(each, "config_class", None) is config_class]
+    models: list[Any] = [c for c in classes if getattr(c, "config_class", None) is config_class]
+    return "" if all(model._can_set_attn_implementation() for model in models) else _OWN_CODE
 
 
 def _being_recorded() -> dict[str, Any]:
     """Return the outputs that transformers is collecting by hooks, which a layer is not told of."""
-    capturing = sys.modules.get("transformers.utils.output_capturing")
-    collector = getattr(capturing, "_active_collector", None)
-    return (collector and collector.get()) or {}
+    from transformers.utils.output_capturing import _active_collector as collector
+
+    # In a graph it keeps them in a plain attribute, since dynamo cannot trace a ContextVar.
+    return (collector.global_var if torch.compiler.is_compiling() else collector.get()) or {}

@@ -1,0 +1,114 @@
+"""Three ways to hand a layer's tensors to `attention`. None gathers them or waits for the GPU."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+Attention = Callable[..., Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Route:
+    """A call that takes q, k and v as they are: `(batch, seqlen, heads, dim)`."""
+
+    options: dict[str, Any]
+    may_see_nothing: bool = False
+    """Whether some query may see no key."""
+
+    def attend(
+        self, attention: Attention, q: Tensor, k: Tensor, v: Tensor, **options: Any
+    ) -> Tensor:
+        """Return `out`. As in eager attention, a query that sees no key gets the mean of V.
+
+        Such queries are padding, but some models pool over them or mix them into the next tokens.
+        """
+        out, lse = self._call(attention, q, k, v, self.options | options)
+        if not self.may_see_nothing or options.get("sink") is not None:  # it takes all their weight
+            return out
+        mean = v.mean(1, keepdim=True).repeat_interleave(q.shape[2] // v.shape[2], dim=2)
+        return out.where(lse[..., None] != -math.inf, mean.to(out.dtype))
+
+    def _call(
+        self, attention: Attention, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
+    ) -> tuple[Tensor, Tensor]:
+        """Return `out`, and LSE as `(batch, seqlen, heads)`."""
+        out, lse = attention(q, k, v, **options)
+        return out, lse.transpose(1, 2)
+
+
+class Packed(Route):
+    """A call on the batch's rows laid end to end, which `cu_seqlens_*` cut into sequences."""
+
+    def _call(
+        self, attention: Attention, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
+    ) -> tuple[Tensor, Tensor]:
+        return _end_to_end(attention, q, k, v, options)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LeftPadded(Route):
+    """A call in which each row has one run of keys, which need not start the row.
+
+    With the rows end to end, a sequence's offset skips its padding. Offsets must start at 0, so an
+    empty sequence comes first. For two rows of three queries:
+
+        keys    . . x x x | . x x x x       cu_seqlens_k = 0 2 6 10
+                                            seqused_k    = 0 3 4
+                                            cu_seqlens_q = 0 0 3 6
+    """
+
+    first: Tensor
+    count: Tensor
+    """For each row, where its run starts and how long it is."""
+    _tables: dict[int, dict[str, Tensor]] = field(default_factory=dict)
+
+    def _call(
+        self, attention: Attention, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
+    ) -> tuple[Tensor, Tensor]:
+        (batch, queries, _, _), (_, keys, heads_kv, _) = q.shape, k.shape
+        if queries >= keys or not k.transpose(1, 2).is_contiguous():
+            return _end_to_end(attention, q, k, v, options | self._offsets(1, queries, keys))
+
+        # A cache keeps each head's keys together, so its rows cannot go end to end without a copy.
+        # But its heads can, if each KV head of each row is taken as a sequence of its own.
+        def by_head(tensor: Tensor) -> Tensor:
+            return torch.unflatten(tensor, 2, (heads_kv, -1)).transpose(1, 2).flatten(0, 1)
+
+        def by_row(tensor: Tensor) -> Tensor:
+            return torch.unflatten(tensor, 0, (batch, heads_kv)).transpose(1, 2).flatten(2, 3)
+
+        sink = options.pop("sink", None)
+        options |= self._offsets(heads_kv, queries, keys)
+        out, lse = map(by_row, _end_to_end(attention, by_head(q), by_head(k), by_head(v), options))
+        if sink is not None:  # it would differ between sequences, so it joins the softmax here
+            out = (out * torch.sigmoid(lse - sink)[..., None]).to(out.dtype)
+        return out, lse
+
+    def _offsets(self, copies: int, queries: int, keys: int) -> dict[str, Tensor]:
+        """Return the tables for `copies` sequences to a row. The first layer makes them for all."""
+        is_kept = not torch.compiler.is_compiling()  # a compiler shares them between layers itself
+        if is_kept and copies in self._tables:
+            return self._tables[copies]
+        first, count = (each.repeat_interleave(copies) for each in (self.first, self.count))
+        row = torch.arange(first.shape[0] + 1, dtype=torch.int32, device=first.device)
+        tables = {
+            "cu_seqlens_q": pad(row * queries, (1, 0)),
+            "cu_seqlens_k": pad(row * keys + pad(first, (0, 1)), (1, 0)),
+            "seqused_k": pad(count, (1, 0)),
+        }
+        if is_kept:
+            self._tables[copies] = tables
+        return tables
+
+
+def _end_to_end(
+    attention: Attention, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
+    """Attend with the rows end to end. That is a view of a tensor that a projection has made."""
+    out, lse = attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **options)
+    return torch.unflatten(out, 0, q.shape[:2]), torch.unflatten(lse.t(), 0, q.shape[:2])
