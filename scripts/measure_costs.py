@@ -30,6 +30,22 @@ def host_microseconds(needs_grad: bool) -> dict[str, float]:
         "ours": partial(flash_ladder.attention, q, k, v, causal=True),
         "sdpa": partial(scaled_dot_product_attention, qt, kt, vt, is_causal=True),
     }
+    return _medians(calls)
+
+
+def decoding_microseconds() -> dict[str, float]:
+    """For a step over pages, with lengths. SDPA has neither, and so gets a plain call."""
+    x = Workload("", 1, 1, 128, 8, 8, page_size=16).inputs("cuda")
+    q, k, v = (each.view(1, -1, *each.shape[2:]).transpose(1, 2) for each in x.qkv)
+    return _medians(
+        {
+            "ours": partial(flash_ladder.attention, *x.qkv, **x.options),
+            "sdpa": partial(scaled_dot_product_attention, q, k, v),
+        }
+    )
+
+
+def _medians(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(ROUNDS):
         for name, call in calls.items():
@@ -66,7 +82,11 @@ def main() -> None:
     args = parser.parse_args()
     machine.stages([])
     record = {
-        "host_us": {"inference": host_microseconds(False), "training": host_microseconds(True)},
+        "host_us": {
+            "inference": host_microseconds(False),
+            "training": host_microseconds(True),
+            "decoding": decoding_microseconds(),
+        },
         "peak_mib": {
             f"{tokens:,} tokens, 8 heads on {heads_kv}": peak_mebibytes(tokens, heads_kv)
             for heads_kv in (8, 2)

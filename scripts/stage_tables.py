@@ -6,7 +6,7 @@ from flash_ladder import cards, ladder
 from flash_ladder.ladder import Stage
 from flash_ladder.sm100 import tmem_map
 from flash_ladder.tools import cases, grid, peers, results
-from flash_ladder.tools.bench import Summary, best_peer, file_of, ratio
+from flash_ladder.tools.bench import INVARIANT, Summary, best_peer, file_of, ratio
 from flash_ladder.tools.results import Record
 from markdown_tables import rewrite, table
 
@@ -112,7 +112,7 @@ def features() -> str:
         dims = takes.dims_in_words + "; V may differ" * takes.own_v_dim
         if takes.e4m3_cache:
             dims += "; Q, K and V in e4m3" if ladder.E4M3 in takes.dtypes else "; K and V in e4m3"
-        options = ", ".join(f"`{option}`" for option in sorted(takes.options))
+        options = ", ".join(f"`{option}`" for option in sorted(takes.options - {ladder.ODD_PAGES}))
         rows.setdefault((dims, options), []).append(label(stage))
     return table(
         ["Stages", "Head dims", "Further options"],
@@ -146,6 +146,12 @@ def overall() -> str:
         )
         where = card(speed[stages[1]]) + staleness(stages[1], speed[stages[1]])
         rows.append([kind, both[0].cases, *cells, where])
+    record = recorded(results.MODELS).get(server := ladder.find("sm90_fwd_serving"))
+    if record and (s := Summary.of(server, record["tflops"], ("serve",))):
+        cell = f"**{ratio(s.to_best_peer)}**, at worst {ratio(s.worst_to_best_peer)}"
+        rows.insert(
+            1, ["Serving batches", s.cases, cell, "", card(record) + staleness(server, record)]
+        )
     return table(["To the best peer", "Cases", "Forward", "Backward", "Card"], rows)
 
 
@@ -194,8 +200,35 @@ def mods() -> str:
 
 
 def decode() -> str:
-    in_16_bits = by_case(("decode",), "sm120_fwd", "sm90_fwd")
+    timed = results.read(RESULTS / results.SPEED)
+    in_16_bits = by_case(("decode",), *(n for n in ("sm90_fwd_serving", "sm120_fwd") if n in timed))
     return in_16_bits + "\n\n" + by_case(("decode_e4m3",), "sm120_fwd_fp8", "sm120_fwd")
+
+
+def serving() -> str:
+    """Microseconds, since these cases are bound by different things."""
+    speed, ours = results.read(RESULTS / results.MODELS), "sm90_fwd_serving"
+    if ours not in speed:
+        return f"No time of `{ours}` has been recorded."
+    rows = []
+    for case, rates in speed[ours]["tflops"].items():
+        peer = str(best_peer(rates))
+        figures = rates[ours], speed["sm120_fwd"]["tflops"][case]["sm120_fwd"], rates[peer]
+        times = (f"{grid.named(case).flops() / rate / 1e6:,.1f}" for rate in figures)
+        cost = f"{rates[ours] / rates[ours + INVARIANT] - 1:+.0%}"
+        rows.append(
+            [f"`{case}`", *times, peers.NAMES[peer], ratio(rates[ours] / rates[peer]), cost]
+        )
+    heads = [
+        "Case",
+        f"`{ours}`",
+        "`sm120_fwd`",
+        "Best peer",
+        "Which",
+        "To best",
+        "`batch_invariant`",
+    ]
+    return table(heads, rows)
 
 
 def e4m3() -> str:
@@ -313,6 +346,7 @@ MAKERS = (
     untuned,
     mods,
     decode,
+    serving,
     e4m3,
     machines,
     counters,

@@ -27,6 +27,8 @@ TRAITS = {
     "e4m3": "K and V are e4m3, beside a 16-bit Q",
     "quantize_q": "Q is quantized for the block-scaled MMA",
     "paged": "K and V lie in pages (the serving stages find that out at run time)",
+    "gather": "a serving stage loads K and V row by row with cp.async, and not with TMA",
+    "batch_invariant": "a row's keys are split, and merged, in the same way in any batch",
     "v_by_key": "V is contiguous along the sequence",
 }
 """What a kernel can be compiled for. One that is named after an option holds if that is in use."""
@@ -141,19 +143,38 @@ class WithExtras(NamedTuple):
 
 
 class CacheScalars(NamedTuple):
-    """What a serving stage takes besides: how its cache is stored, and how it is split."""
+    """What a serving stage takes besides: how its cache is stored, its grid, and its scratch.
 
-    page_table: Address
-    k_descale: Address
-    v_descale: Address
+    `features.serving` says what each one is.
+    """
+
     pages: int
     """How many pages the page table lists for each sequence."""
-    page_shift: int
+    page_size: int
     capacity: int
     """The most keys that a sequence can have, or that all have together if they are packed."""
-    splits: int
-    least_steps: int
-    teams: int
+    ctas: int
+    gang: int
+    least_share: int
+    may_queue: int
+    longest_line: int
+    kept_rows: int
+    slot_rows: int
+    page_table: Address = NULL
+    k_descale: Address = NULL
+    v_descale: Address = NULL
+    cuts: Address = NULL
+    partials: Address = NULL
+
+
+CUT_WORDS = 16
+"""The room for each CTA's `split_kv.Cut`."""
+PARTIAL_STATE = 8
+"""The floats that follow O in a row of partial results: a maximum and a sum for each of a quad."""
+TOO_LONG = 2**28
+"""A batch with this many units of keys is not split, since the scheduler counts in int32."""
+INVARIANT_KEYS = 1024
+"""With `batch_invariant`, each run of this many keys gets a softmax of its own."""
 
 
 class BackwardScalars(NamedTuple):
@@ -264,6 +285,9 @@ REPORTED_TABLES = (
 The error log has a slot of 64 bits for each, in this order. A slot holds 0, or the entry in its low
 half and one more than its place in the high half.
 """
+
+NAN_ROW_OFFSET, NAN_ROW_BYTES = 512, 512
+"""This far after the error log's start lies a row of NaN, in every float format."""
 
 REJECTED = -0x7BAD_7BAD
 """In place of a sequence's length: an earlier kernel found a bad entry for it, and has said so."""

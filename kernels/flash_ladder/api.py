@@ -18,6 +18,9 @@ from flash_oracle.options import Options as OracleOptions
 
 StageChoice = str | tuple[str | None, str | None] | None
 
+_READY = PLAIN | {"page_table", "seqused_k", "sink", "max_seqlen_q", "max_seqlen_k"}
+"""The options that need not be `prepared`."""
+
 
 def attention(
     q: Tensor, k: Tensor, v: Tensor, stage: StageChoice = None, **options: Any
@@ -32,7 +35,7 @@ def attention(
         _refuse_tangents(q, k, v, options.get("sink"))
     if torch.is_autocast_enabled():
         q, k, v = autocast(q, k, v)
-    if not options.keys() <= PLAIN:
+    if not options.keys() <= _READY:
         options = prepared(q, k, v, options)
     if not ops.is_watched(q, k, v):
         return ops.eager(q, k, v, stage, options)

@@ -18,6 +18,10 @@ def capability_of(arch: str) -> Capability:
     return divmod(int(digits), 10)
 
 
+def has_tma(arch: str) -> bool:
+    return capability_of(arch) >= (9, 0)
+
+
 def shared_limit(arch: str) -> int:
     """The most bytes that one CTA may ask for. Cards that are not for data centres have 99 KB."""
     return 1024 * _SHARED_KB.get(capability_of(arch), 99)

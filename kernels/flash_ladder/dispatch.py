@@ -13,7 +13,8 @@ from flash_ladder.ladder import Needs, Stage
 def fastest_first(backward: bool, decodes: bool = False) -> list[Stage]:
     """The top stages in order of preference. The serving stages come first only for decoding."""
     tops = [s for s in ladder.STAGES.values() if s.top and s.is_backward == backward]
-    stages = (s for s in reversed(tops) if not s.block_scaled)
+    newest_first = sorted(tops, key=lambda s: s.hardware.oldest, reverse=True)
+    stages = (s for s in newest_first if not s.block_scaled)
     return sorted(stages, key=lambda s: (s.accepts.e4m3_cache, s.serves != decodes))
 
 

@@ -13,6 +13,7 @@ from flash_ladder.cards import Capability
 
 DTYPES = ("float16", "bfloat16")
 VARLEN = ("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k")
+ODD_PAGES = "pages whose size is not a multiple of 16"
 MODS = ("score_mod", "mask_mod", "block_mask")
 
 
@@ -35,7 +36,7 @@ class Needs:
 
     def for_direction(self, backward: bool) -> "Needs":
         """The needs of one direction. Every forward is deterministic, and no backward splits KV."""
-        dropped = {"num_splits", "quantize_q"} if backward else {"deterministic"}
+        dropped = {"num_splits", "quantize_q", "batch_invariant"} if backward else {"deterministic"}
         return replace(self, options=self.options - dropped)
 
 
@@ -91,8 +92,6 @@ class Family:
     uses_tma: bool = True
     uses_wgmma: bool = False
     uses_tmem: bool = False
-    serves: bool = False
-    """Whether its stages read a KV cache in splits, and so take `abi.CacheScalars`."""
 
 
 FAMILIES = {
@@ -109,10 +108,11 @@ FAMILIES = {
         stand_in_on=(9, 0),
         uses_tmem=True,
     ),
-    "sm120": Family(
-        "sm_120a", (9, 0), (12, 1), "a Hopper GPU or newer (sm_90 to sm_121)", serves=True
-    ),
+    "sm120": Family("sm_120a", (8, 0), (12, 1), "an Ampere GPU or newer (sm_80 to sm_121)"),
 }
+_READS_E4M3 = replace(
+    FAMILIES["sm120"], oldest=(8, 9), cards="an Ada GPU or newer (sm_89 to sm_121)"
+)
 _BLOCK_SCALED = replace(
     FAMILIES["sm120"],
     oldest=(12, 0),
@@ -155,6 +155,10 @@ class Stage:
     """How it arrives at dQ, or None for a forward."""
     top: bool = False
     """A production kernel, which `stage=None` may pick."""
+    serves: bool = False
+    """Whether it schedules a batch on the device, and so takes `abi.CacheScalars`."""
+    has_run: bool = True
+    """False until it has passed the parity suite. Till then it is checked on Hopper, too."""
     packs_heads: bool = False
     """Whether its varlen kernel uses PackGQA: all the heads of a GQA group in one tile."""
     has_many_tiles: bool = False
@@ -179,10 +183,6 @@ class Stage:
     @property
     def arch(self) -> str:
         return self.hardware.arch
-
-    @property
-    def serves(self) -> bool:
-        return self.hardware.serves
 
     @property
     def is_backward(self) -> bool:
@@ -257,8 +257,13 @@ _TEACHING = Accepts(head_dims=(64, 128))
 _WITHOUT_MODS = Accepts(range(1, 257), own_v_dim=True).plus("window", "softcap", "sink", *VARLEN)
 _ALL = _WITHOUT_MODS.plus(*MODS)
 _SM100 = _TEACHING.plus("window", *VARLEN)
-_SM120 = replace(_WITHOUT_MODS, head_dims=range(8, 257, 8)).plus("page_table", "num_splits")
-_SM120_FP8 = Accepts((64, 128, 256), _SM120.options, e4m3_cache=True).plus("k_descale", "v_descale")
+_SERVING = replace(_WITHOUT_MODS, head_dims=range(8, 257, 8)).plus(
+    "page_table", ODD_PAGES, "num_splits", "batch_invariant", "score_mod", "mask_mod"
+)
+_E4M3_CACHE = replace(_SERVING, head_dims=range(16, 257, 16), e4m3_cache=True).plus(
+    "k_descale", "v_descale"
+)
+_MX = replace(_E4M3_CACHE, head_dims=(64, 128, 256), own_v_dim=False).plus("quantize_q")
 _SM90_FP8 = Accepts((64, 128, 256), _WITHOUT_MODS.options, e4m3_cache=True, dtypes=(E4M3,))
 
 _LADDER = (
@@ -394,6 +399,19 @@ _LADDER = (
         packs_heads=True,
     ),
     Stage(
+        "sm90_fwd_serving",
+        file="sm90/fwd_serving.py",
+        parent="sm90_fwd",
+        idea="prompts and decodes in one launch, their keys shared out evenly on the device",
+        accepts=_SERVING,
+        teaches=("LDGSTS",),
+        tiles="serving",
+        goes_with="sm90_bwd",
+        top=True,
+        serves=True,
+        has_run=False,
+    ),
+    Stage(
         "sm90_bwd_basic",
         file="sm90/bwd_basic.py",
         parent="sm80_bwd",
@@ -486,33 +504,40 @@ _LADDER = (
         file="sm120/fwd.py",
         parent="sm80_fwd",
         idea="a TMA producer warp over warp MMA in 99 KB; paged KV; split-KV",
-        accepts=_SM120,
+        accepts=_SERVING,
         teaches=("UTMALDG.4D", "HMMA.16816"),
         tiles="forward",
         goes_with="sm80_bwd",
         top=True,
+        serves=True,
+        has_run=False,
     ),
     Stage(
         "sm120_fwd_fp8",
         file="sm120/fwd_fp8.py",
         parent="sm120_fwd",
         idea="an e4m3 KV cache, widened to 16 bits in registers",
-        accepts=_SM120_FP8,
+        accepts=_E4M3_CACHE,
         teaches=("E4M3.UNPACK",),
         tiles="widened",
         goes_with="sm80_bwd",
         top=True,
+        serves=True,
+        has_run=False,
+        narrower=_READS_E4M3,
     ),
     Stage(
         "sm120_fwd_mxfp8",
         file="sm120/fwd_mxfp8.py",
         parent="sm120_fwd_fp8",
         idea="P and Q quantized too: block-scaled m16n8k32 MMA",
-        accepts=_SM120_FP8.plus("quantize_q"),
+        accepts=_MX,
         teaches=("QMMA.SF.16832",),
         tiles="e4m3",
         goes_with="sm80_bwd",
         top=True,
+        serves=True,
+        has_run=False,
         narrower=_BLOCK_SCALED,
     ),
 )

@@ -1,5 +1,6 @@
 """A wrong offset, length, page or index gives NaN to its rows, and a later call raises."""
 
+import itertools
 import math
 from dataclasses import replace
 
@@ -21,6 +22,7 @@ USED = [100, 0, 70, 1, 130, 77]
 PADDED = Workload("", 6, 130, 130, options={"seqused_q": USED, "seqused_k": USED})
 CACHED = Workload("", 6, 3, 1024, options={"seqused_k": [5, 1024, 700, 0, 33, 512]})
 PAGED = replace(CACHED, page_size=16)
+SERVING = [stage.name for stage in ladder.STAGES.values() if stage.serves]
 
 BAD_LENGTHS = {
     # The workload, the table, the entry and what is put there, and the sequences concerned.
@@ -83,6 +85,7 @@ def test_a_bad_length_or_offset(name, fault):
     stage, (workload, table, place, entry, concerned) = stage_here(name), BAD_LENGTHS[fault]
     workload = for_stage(workload, stage)
     x = workload.inputs("cuda")
+    x.options["num_splits"] = 1  # or losing one sequence would move the cuts in the others
     right = by_sequence(workload, stage, x)
     x.options[table] = x.options[table].to(torch.int64 if entry >= 2**31 else torch.int32)
     x.options[table][place] = entry
@@ -91,21 +94,22 @@ def test_a_bad_length_or_offset(name, fault):
         parity.launch(stage, x)
 
 
-@pytest.mark.parametrize("page", [-1, 384, 2**31 - 1])
+@pytest.mark.parametrize("page", [-1, None, 2**31 - 1])
 @pytest.mark.parametrize("splits", [1, None])
-@pytest.mark.parametrize("name", ["sm90_fwd", "sm120_fwd", "sm120_fwd_fp8", "sm120_fwd_mxfp8"])
-def test_a_page_that_does_not_exist(name, splits, page):
-    stage = stage_here(name)
-    workload = for_stage(replace(PAGED, options=PAGED.options | {"num_splits": splits}), stage)
+@pytest.mark.parametrize(("name", "size"), [("sm90_fwd", 16), *itertools.product(SERVING, (16, 8))])
+def test_a_page_that_does_not_exist(name, size, splits, page):
+    stage, options = stage_here(name), PAGED.options | {"num_splits": splits}
+    workload = for_stage(replace(PAGED, options=options, page_size=size), stage)
+    page = page if page else 6 * 1024 // size  # just past the last
     x = workload.inputs("cuda")
     right = by_sequence(workload, stage, x)
-    x.options["page_table"][2, 40] = x.options["page_table"][4, 3] = page  # the second is unused
+    x.options["page_table"][2, 40] = x.options["page_table"][4, 5] = page  # the second is unused
     assert_only_these_are_nan(by_sequence(workload, stage, x), right, {2})
     with reported(rf"page_table\[2\] names page {page}"):
         parity.launch(stage, x)
 
 
-@pytest.mark.parametrize("name", ["sm90_fwd", "sm120_fwd"])
+@pytest.mark.parametrize("name", ["sm90_fwd", "sm90_fwd_serving", "sm120_fwd"])
 def test_entries_wholly_behind_the_window_are_not_read(name):
     x = replace(PAGED, options=PAGED.options | {"window": (100, 0)}).inputs("cuda")
     right, _ = parity.launch(stage_here(name), x)

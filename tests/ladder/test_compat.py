@@ -189,7 +189,7 @@ def test_only_what_was_asked_for_reaches_the_kernels(calls):
     flash_attn_with_kvcache(x, x, x)
     flash_attn_with_kvcache(x, x, x, num_splits=1)
     plain = {"causal": False, "window": (None, None), "softcap": 0}
-    asked = [{"num_splits": 1}, {"num_splits": 4, "deterministic": True}, {}, {"num_splits": 1}]
+    asked = [{"num_splits": 1}, {"deterministic": True}, {}, {"num_splits": 1}]
     assert calls == [plain | extra for extra in asked]
 
 
@@ -324,7 +324,6 @@ def test_a_position_outside_the_rotary_table_gives_nan(device):
         ({"cache_leftpad": ints([0])}, r"cache_leftpad must have shape \(2\)"),
         ({"attention_chunk": 2, "q": zeros(3, 2)}, r"q must have shape \(2, seqlen"),
         ({"softmax_scale": math.nan}, "scale must be finite"),
-        ({"page_table": ints([[0], [1]])}, "need a power of two from 16"),
     ],
 )
 def test_a_refused_call_leaves_the_cache_alone(model_for_kernels, changes, message):

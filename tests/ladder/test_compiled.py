@@ -23,8 +23,10 @@ def is_known_to_spill(spec):
     if spec.kernel in ("sm80_bwd", "sm80_bwd_split"):
         is_wide = spec.kernel == "sm80_bwd" and 64 < spec.head_dim <= 128
         return is_wide or spec.mods or "softcap" in spec.traits
-    if spec.kernel == "sm120_fwd":  # where two CTAs share an SM, and outside its loop
-        return spec.arch == "sm_90a" and spec.head_dim == 128
+    if spec.kernel == "sm90_fwd_serving":
+        return spec.head_dim == 128 and bool({"softcap", "gather"} & set(spec.traits))
+    if spec.kernel == "sm120_fwd_mxfp8":
+        return spec.head_dim == 256
     table = "paged" if spec.head_dim <= 64 else "varlen"
     return spec.kernel == "sm90_fwd" and spec.head_dim <= 96 and table in spec.traits
 
@@ -58,9 +60,8 @@ def test_fits_without_spills(spec):
     else:
         assert kernel.stack_bytes == kernel.mix["spills"] == 0
     if stage:
-        assert [
-            instruction for instruction in stage.teaches if instruction not in kernel.sass
-        ] == []
+        taught = ("LDGSTS",) if "gather" in spec.traits else stage.teaches
+        assert [instruction for instruction in taught if instruction not in kernel.sass] == []
     # When ptxas cannot prove a run of WGMMAs safe, it quietly waits after each one.
     assert (
         kernel.sass.count("WARPGROUP.DEPBAR") * 2

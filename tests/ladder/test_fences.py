@@ -28,22 +28,25 @@ LETTERS = {
     r"ldmatrix": "r",
     r"fence\.proxy\.async": "P",
     r"cp\.reduce\.async|cp\.async\.bulk\.tensor\.\dd\.global": "T",  # TMA reads shared memory
-    r"mbarrier\.(?:arrive|complete_tx)": "a",
+    r"mbarrier\.arrive": "a",
+    r"mbarrier\.complete_tx": "c",  # a warp has filled a slot in TMA's place
     r"mbarrier\.try_wait|bar(?:rier)?\.sync": "|",
 }
 
 # Each rule matches a mistake. Beside it is a way to make that mistake in a right kernel's string.
 UNFENCED_STMATRIX = r"W[^P]*[a|T]", (r"(W+)P", r"P\1")
 UNFENCED_STORE = r"w[^P]*[a|T]", (r"(w+)P", r"P\1")
+UNFENCED_FILL = r"w[^P]*c", (r"(w+)P", r"P\1")
 UNFENCED_LDMATRIX = r"r[^P]*a", (r"(r+)P", r"P\1")
+SM120 = ("sm120_fwd", "sm120_fwd_fp8", "sm120_fwd_mxfp8")
 RULES = [
     ("sm90_fwd", UNFENCED_STMATRIX),
     ("sm90_bwd", UNFENCED_STMATRIX),
     ("sm100_fwd_tcgen05", UNFENCED_STMATRIX),
     ("sm100_bwd", UNFENCED_STMATRIX),
     ("sm100_bwd", UNFENCED_STORE),
-    *((name, UNFENCED_STORE) for name in ("sm120_fwd", "sm120_fwd_fp8", "sm120_fwd_mxfp8")),
-    *((name, UNFENCED_LDMATRIX) for name in ("sm120_fwd", "sm120_fwd_fp8", "sm120_fwd_mxfp8")),
+    *((name, UNFENCED_FILL) for name in ("sm90_fwd_serving", *SM120)),
+    *((name, UNFENCED_LDMATRIX) for name in SM120),
 ]
 
 

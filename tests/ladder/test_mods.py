@@ -247,7 +247,11 @@ def scoring(function):
         ({"block_mask": blocks(3, 1, 300, 300)}, ValueError, r"the call has \(2, 4\)"),
         ({"mods": print}, TypeError, "must come from flash_ladder.mods.trace"),
         ({"mods": mods.trace("cpu"), **scoring(lambda s, i: s)}, ValueError, "not beside its"),
-        ({"stage": "sm100_fwd", **scoring(lambda s, i: s)}, UnsupportedError, "Use sm90_fwd or"),
+        (
+            {"stage": "sm100_fwd", **scoring(lambda s, i: s)},
+            UnsupportedError,
+            "Use sm90_fwd, sm80_fwd",
+        ),
     ],
 )
 def test_is_refused(options, error, words):

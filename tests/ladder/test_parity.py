@@ -36,7 +36,7 @@ def test_the_conformance_suite(gpu):
     assert report.passed, str(report)
 
 
-def test_hopper_declines_nothing_of_that_suite_but_odd_page_sizes_and_extensions():
+def test_hopper_declines_nothing_of_that_suite_but_extensions():
     refusals = set()
 
     def explain(q, k, v, **options):
@@ -49,7 +49,7 @@ def test_hopper_declines_nothing_of_that_suite_but_odd_page_sizes_and_extensions
     for case in conformance.cases():
         if not case.extensions:
             case.run(explain)
-    assert refusals == {"k has pages of 1 keys", "k has pages of 48 keys"}
+    assert not refusals
 
 
 def test_case_names_are_unique():

@@ -8,6 +8,8 @@ from flash_ladder import cards, ladder
 from flash_ladder.compiling import sources
 from flash_ladder.tools import bundling
 
+_OTHER_CARDS = {"sm100": ("sm_90a", "sm_103a"), "sm120": ("sm_80", "sm_89", "sm_90a", "sm_121a")}
+
 
 @functools.cache
 def specs_of(stage, arch=None):
@@ -27,9 +29,10 @@ def every_spec():
     specs = []
     for stage in ladder.STAGES.values():
         specs += specs_of(stage)
-        if stage.serves or stage.family == "sm100":
-            # The other cards, and Hopper, where these are built or stood in for.
-            specs += [plain(stage, a) for a in ("sm_90a", "sm_121a" if stage.serves else "sm_103a")]
+        # The other cards, and Hopper, where these are built or stood in for.
+        for arch in _OTHER_CARDS.get(stage.family, ()):
+            if stage.runs_on(cards.capability_of(arch), stand_in=True):
+                specs.append(plain(stage, arch))
         for arch in ("sm_86", "sm_89") if stage.family == "sm80" else ():
             # With 99 KB, the question is whether the wide tiles fit.
             own = (spec for spec in specs_of(stage, arch) if spec.kernel == stage.name)

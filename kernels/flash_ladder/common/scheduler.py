@@ -44,6 +44,11 @@ class QueryTile:
         return self.row < self.q.length
 
     @property
+    def rows(self) -> Int32:
+        """How many rows the whole sequence has."""
+        return self.q.length
+
+    @property
     def queries(self) -> TileCoord:
         """The tile coordinate of this tile of Q."""
         return self.q.coord(self.row, self.head)

@@ -56,6 +56,15 @@ class Scores:
     def has_score_mod(self) -> bool:
         return self.mods is not None and self.mods.has("score")
 
+    @property
+    def unit(self) -> float:
+        """How many powers of two one unit of a row's maximum is.
+
+        A `score_mod` may add fp32's lowest number as a mask, which would overflow in base 2. So its
+        scores stay in base e until the maximum has been taken off.
+        """
+        return LOG2_E if self.has_score_mod else 1.0
+
     def prepare(self, S: cute.Tensor) -> Float32:
         """Change S in place, and return a factor such that `2 ** (S * factor)` is `e ** score`.
 
@@ -128,12 +137,7 @@ class Softmax:
 
     @property
     def unit(self) -> float:
-        """How many powers of two one unit of `row_max` is.
-
-        A `score_mod` may add fp32's lowest number as a mask, which would overflow in base 2. So its
-        scores stay in base e until the maximum has been taken off.
-        """
-        return LOG2_E if self.scores.has_score_mod else 1.0
+        return self.scores.unit
 
     @property
     def rescale_threshold(self) -> float:
@@ -161,7 +165,7 @@ class Softmax:
         if self.is_behind(my_max, scale):
             for r in cutlass.range_constexpr(rows):
                 old_max = self.row_max[r]
-                tile_max = _rounded_product(fragments.across_quad(my_max[r], cute.arch.fmax), scale)
+                tile_max = rounded_product(fragments.across_quad(my_max[r], cute.arch.fmax), scale)
                 subtracted[r] = self.row_max[r] = self.next_max(r, old_max, tile_max)
                 self.row_scale[r] = self._exp(old_max - self.row_max[r])
             if cutlass.const_expr(not self.scores.has_score_mod):
@@ -179,7 +183,7 @@ class Softmax:
             return True
         needs = Boolean(False)
         for r in range(cute.size(my_max)):
-            needs |= self._exceeds(_rounded_product(my_max[r], scale), self.row_max[r])
+            needs |= self._exceeds(rounded_product(my_max[r], scale), self.row_max[r])
             needs |= cute.math.abs(self.row_max[r]) > HUGE
         return cute.arch.vote_any_sync(needs)
 
@@ -217,7 +221,7 @@ class Softmax:
             for r in cutlass.range_constexpr(rows):
                 is_huge = self._is_huge(r)
                 for c in cutlass.range_constexpr(columns):
-                    difference = _rounded_product(S[r, c], scale) - subtracted[r]
+                    difference = rounded_product(S[r, c], scale) - subtracted[r]
                     S[r, c] = difference * inverse if is_huge else S[r, c]
                 subtracted[r] = Float32(0.0) if is_huge else subtracted[r]
 
@@ -241,7 +245,7 @@ class Softmax:
 
     def add_sink(self, O: cute.Tensor, logit: Float32) -> None:
         """Add an attention sink: one more key, whose score is `logit` and whose value is zero."""
-        logit = _rounded_product(logit, Float32(LOG2_E / self.unit))
+        logit = rounded_product(logit, Float32(LOG2_E / self.unit))
         for r in range(cute.size(self.row_max)):
             row_max = cute.arch.fmax(self.row_max[r], logit)
             self.row_scale[r] = self._exp(self.row_max[r] - row_max)
@@ -265,6 +269,6 @@ class Softmax:
         return LSE
 
 
-def _rounded_product(a: Float32, b: Float32) -> Float32:
+def rounded_product(a: Float32, b: Float32) -> Float32:
     """`a * b`. Naming the rounding keeps the compiler from fusing this with an addition."""
     return cute.math.mul(a, b, rounding=RoundingMode.NEAREST_EVEN)

@@ -140,12 +140,11 @@ def flash_attn_with_kvcache(
     """
     cache = Cache.of(k_cache, v_cache, block_table, cache_batch_idx)
     new = cache.new_tokens(k, v, None)
-    has_mods = cache_leftpad is not None or alibi_slopes is not None
     options = translation.options(
         **translation.scores(softmax_scale, causal, window_size, softcap),
         seqused_k=cache.lengths(cache_seqlens, new),
         page_table=block_table,
-        num_splits=translation.splits(num_splits, has_mods),
+        num_splits=translation.splits(num_splits),
     )
     step = Step(q, cache, new, options).with_masks(cache_leftpad).with_alibi(alibi_slopes)
     out, lse = step.attend(Rotary.of(cache, rotary_cos, rotary_sin, None, rotary_interleaved))

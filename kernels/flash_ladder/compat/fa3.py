@@ -73,7 +73,7 @@ def flash_attn_func(
         **translation.scores(softmax_scale, causal, window_size, softcap),
         **_descales(q=(q, q_descale), k=(k, k_descale), v=(v, v_descale)),
         chunk=attention_chunk if attention_chunk > 0 else None,
-        num_splits=translation.splits(num_splits, has_mods=attention_chunk > 0),
+        num_splits=translation.splits(num_splits),
         deterministic=deterministic or None,
     )
     out, lse = api.attention(q, k, v, **options)
@@ -163,7 +163,7 @@ def flash_attn_varlen_func(
         seqused_q=seqused_q,
         seqused_k=seqused_k,
         chunk=attention_chunk if attention_chunk > 0 else None,
-        num_splits=translation.splits(num_splits, has_mods=attention_chunk > 0),
+        num_splits=translation.splits(num_splits),
         deterministic=deterministic or None,
     )
     out, lse = api.attention(q, k, v, **options)
@@ -211,7 +211,6 @@ def flash_attn_with_kvcache(
     _refuse_qv(qv)
     cache = Cache.of(k_cache, v_cache, page_table, cache_batch_idx)
     new = cache.new_tokens(k, v, cu_seqlens_k_new)
-    has_mods = attention_chunk > 0 or cache_leftpad is not None
     options = translation.options(
         **translation.scores(softmax_scale, causal, window_size, softcap),
         **_descales(q=(q, q_descale), k=(k_cache, k_descale), v=(v_cache, v_descale)),
@@ -219,7 +218,7 @@ def flash_attn_with_kvcache(
         max_seqlen_q=max_seqlen_q,
         seqused_k=cache.lengths(cache_seqlens, new),
         page_table=page_table,
-        num_splits=translation.splits(num_splits, has_mods),
+        num_splits=translation.splits(num_splits),
     )
     step = Step(q, cache, new, options).with_masks(cache_leftpad, attention_chunk)
     rotary = Rotary.of(cache, rotary_cos, rotary_sin, rotary_seqlens, rotary_interleaved)

@@ -30,9 +30,9 @@ def scores(scale: float | None, causal: bool, window_size: Any, softcap: float) 
     return {"scale": scale, "causal": causal, "window": window, "softcap": max(softcap, 0.0)}
 
 
-def splits(num_splits: int, has_mods: bool) -> int | None:
-    """0 leaves the choice to the kernels. More than 1 is only a hint, and mods cannot take it."""
-    return num_splits if num_splits == 1 or (num_splits > 1 and not has_mods) else None
+def splits(num_splits: int) -> int | None:
+    """1 forbids splits. Any other number leaves them to the kernels."""
+    return 1 if num_splits == 1 else None
 
 
 def refuse_dropout(dropout_p: float) -> None:

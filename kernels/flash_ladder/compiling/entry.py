@@ -15,6 +15,7 @@ from flash_ladder.abi import DESCALES, E4M3, BackwardScalars, CacheScalars, Scal
 from flash_ladder.common.config import Config
 from flash_ladder.common.mask import Window
 from flash_ladder.common.problem import Accumulator, Backward, Forward, Shape, Statistics
+from flash_ladder.common.scheduler import Divisor
 from flash_ladder.common.seqlens import FixedSeqlens, Seqlens
 from flash_ladder.common.softmax import Scores
 from flash_ladder.compiling import fake_tensors
@@ -22,7 +23,7 @@ from flash_ladder.features.bad_tables import ErrorLog
 from flash_ladder.features.block_sparse import BlockMask
 from flash_ladder.features.ordered_dq import Order
 from flash_ladder.features.score_mod import Mods
-from flash_ladder.features.split_kv import Parts, Serving, Table
+from flash_ladder.features.serving import Grid, Scratch, Serving, Table
 from flash_ladder.features.split_q import Splits
 from flash_ladder.features.varlen import VarlenSeqlens
 from flash_ladder.hardware.fragments import WARP_ROWS
@@ -145,7 +146,7 @@ def _scratch(dtype: Any, address: Int64, size: int, modes: tuple[Int32, ...]) ->
 
 
 def serving(launch: Launch, cfg: Config) -> Entry:
-    """The forward's arguments, with room for the splits' results and the cache's own numbers."""
+    """The forward's arguments, and the cache's own numbers."""
 
     @cute.jit
     def run(
@@ -154,40 +155,36 @@ def serving(launch: Launch, cfg: Config) -> Entry:
         v: cute.Tensor,
         out: cute.Tensor,
         lse: cute.Tensor,
-        partial_out: cute.Tensor,
-        partial_lse: cute.Tensor,
         cache: CacheScalars,
-        scalars: Scalars,
+        rest: Scalars | WithExtras,
         stream: CUstream,
     ) -> None:
-        partials = matrices(partial_out), reverse(partial_lse)
-        problem = forward_problem(cfg, q, k, v, out, lse, scalars)
-        launch(cfg, _serving_problem(problem, cache, scalars, *partials), stream)
+        problem = forward_problem(cfg, q, k, v, out, lse, rest)
+        launch(cfg, serving_problem(problem, cache, _unpacked(cfg, rest)[0]), stream)
 
     qk, vo = cfg.spec.head_dim, cfg.spec.head_dim_v
     per_element = 2 if cfg.has("e4m3") else 1
     rows = [
         fake_tensors.rows(cfg.dtype, dim) for dim in (qk, qk // per_element, vo // per_element, vo)
     ]
-    partials = fake_tensors.tensor(Float32, [None, None, None, vo]), fake_tensors.lse()
     last = fake_tensors.numbers(CacheScalars), *fake_tensors.last_arguments(cfg.spec)
-    return run, [*rows, fake_tensors.lse(), *partials, *last]
+    return run, [*rows, fake_tensors.lse(), *last]
 
 
-def _serving_problem(
-    problem: Forward, cache: CacheScalars, scalars: Scalars, *partials: cute.Tensor
-) -> Serving:
-    batch = scalars.batch
+def serving_problem(problem: Forward, cache: CacheScalars, scalars: Scalars) -> Serving:
+    batch, shape = scalars.batch, problem.shape
     queries = VarlenSeqlens(batch, problem.Q.shape[0], scalars.cu_seqlens_q, scalars.seqused_q)
     keys = VarlenSeqlens(batch, cache.capacity, scalars.cu_seqlens_k, scalars.seqused_k)
     return Serving(
-        replace(problem, shape=replace(problem.shape, queries=queries, keys=keys)),
-        Table(cache.page_table, cache.pages),
-        cache.page_shift,
-        Table(cache.k_descale, problem.shape.heads_kv),
-        Table(cache.v_descale, problem.shape.heads_kv),
-        by_name(Parts, cache),
-        *partials,
+        replace(problem, shape=replace(shape, queries=queries, keys=keys)),
+        batch=batch,
+        group=Divisor(shape.heads // shape.heads_kv),
+        page_table=Table(cache.page_table, cache.pages),
+        page_size=Divisor(cache.page_size),
+        k_descale=Table(cache.k_descale, shape.heads_kv),
+        v_descale=Table(cache.v_descale, shape.heads_kv),
+        grid=by_name(Grid, cache),
+        scratch=by_name(Scratch, cache),
     )
 
 

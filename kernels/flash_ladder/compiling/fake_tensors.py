@@ -24,12 +24,6 @@ def tensor(dtype: type[cutlass.Numeric], sizes: list[Any], aligned: int = 16) ->
     return make_fake_tensor(dtype, shape, (*strides, 1), assumed_align=aligned)
 
 
-def strided(dtype: type[cutlass.Numeric], rank: int) -> cute.Tensor:
-    """A fake tensor of any shape and any strides."""
-    shape, strides = (tuple(kind() for _ in range(rank)) for kind in (cute.sym_int, cute.sym_int64))
-    return make_fake_tensor(dtype, shape, strides, assumed_align=dtype.width // 8)
-
-
 def rows(dtype: type[cutlass.Numeric], dim: Any) -> cute.Tensor:
     return tensor(dtype, [None, None, None, dim])  # (batch, seqlen, heads, dim)
 

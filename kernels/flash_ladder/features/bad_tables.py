@@ -44,22 +44,23 @@ class ErrorLog:
             self.report(table, place, entry)
 
 
-def check_tile(problem: Forward, tile: QueryTile, row: Int32, softmax: Softmax) -> None:
+def check_tile(problem: Forward, tile: Any, row: Int32, softmax: Softmax) -> None:
     """Give NaN to a warp's rows if a bad table entry concerns them, and report that entry.
 
-    The rows start at `row`. Call this before `Softmax.finish`.
+    The tile is a `QueryTile` or a `SplitTile`, and the rows start at `row`.
+    Call this before `Softmax.finish`.
     """
     shape, mods = problem.shape, softmax.scores.mods
     if mods is not None and mods.tables:
         _report_bad_reads(shape, mods, tile, row, softmax)
     if shape.keys.is_varlen:
-        check_key_length(shape, tile.sequence, tile.k, softmax)
+        _check_key_length(shape, tile.sequence, tile.k, softmax)
         if shape.block_mask is not None:  # the host has checked the lengths that it knows
             _check_block_mask(shape, shape.block_mask.lengths, tile, softmax)
 
 
 @cute.jit
-def check_key_length(shape: Shape, sequence: Int32, k: SeqlenInfo, softmax: Softmax) -> None:
+def _check_key_length(shape: Shape, sequence: Int32, k: SeqlenInfo, softmax: Softmax) -> None:
     """Catch a `seqused_k` that is out of range, and so was read as 0. This saves a launch."""
     if k.length == 0:
         used = cast(Any, shape.keys).used_as_given(sequence)
@@ -88,7 +89,7 @@ def _report_bad_reads(
     """Report a mod's read outside its tensor. That gives NaN, so only NaN rows are searched."""
     for r in cutlass.range_constexpr(cute.size(softmax.row_sum)):
         query = row + fragments.row(r)
-        if cute.math.isnan(softmax.row_sum[r]) & (query >= 0) & (query < tile.q.length):
+        if cute.math.isnan(softmax.row_sum[r]) & (query >= 0) & (query < tile.rows):
             first, last = cutlass.max(tile.mask.first(query), 0), tile.mask.last(query)
             for key in cutlass.range(first, last + 1, unroll=1):
                 mods.report_bad_reads(query, key, shape.log)

@@ -141,6 +141,8 @@ class Mods:
     """Whether the fragment's rows are keys."""
     partial: Boolean | bool = False
     """Whether the block mask lists this tile as partly hidden."""
+    group: Any = None
+    """If given, `query` counts packed rows: this many heads, from `head` on, for each token."""
 
     def has(self, result: str) -> bool:
         return result in self.program.results
@@ -174,7 +176,7 @@ class Mods:
 
     def report_bad_reads(self, query: Int32, key: Int32, log: ErrorLog) -> None:
         """Go over one score again, and report a read outside a tensor that made it NaN."""
-        inputs = {"b": self.sequence, "h": self.head, "q_idx": query, "kv_idx": key}
+        inputs = self._indices(query, key)
         is_seen = Boolean(True)
         for result, table in (
             ("block_mask", "mask_mod"),
@@ -204,5 +206,11 @@ class Mods:
         for c, r in itertools.product(range(columns), range(rows)):
             down, across = fragments.row(r), fragments.first_column() + fragments.column_offset(c)
             i, j = (across, down) if self.transposed else (down, across)
-            indices = {"q_idx": self.query + i, "kv_idx": self.key + j}
-            yield (r, c), {"b": self.sequence, "h": self.head, **indices}
+            yield (r, c), self._indices(self.query + i, self.key + j)
+
+    def _indices(self, query: Int32, key: Int32) -> dict[str, Numeric]:
+        head = self.head
+        if self.group is not None:
+            query, member = divmod(query, self.group)
+            head += member
+        return {"b": self.sequence, "h": head, "q_idx": query, "kv_idx": key}

@@ -1,130 +1,300 @@
-"""Split-KV: the arguments of a serving stage, and the combine kernel that merges its splits.
+"""Split-KV: the serving stages' epilogue, and the combine kernel that merges their splits.
 
-Several CTAs or warps each attend to some of a row's keys, and each such *part* writes an O and an
-LSE of its own. They are merged as in `flash_oracle.merge`:
+A split attends to some of a row's keys, and ends with the online softmax's state: the row's
+maximum, its sum, and an O that is not yet divided by that sum. Two such `Partial` results merge
+just as the online softmax takes in another tile:
 
-    LSE = log(sum(exp(LSE_part)))          O = sum(exp(LSE_part - LSE) * O_part)
+    max = max(max_a, max_b)     O = 2 ** (max_a - max) * O_a + 2 ** (max_b - max) * O_b
 
-A part that had no keys holds O = 0 and LSE = -inf, and so adds nothing.
+and the sum likewise. A split that saw no key adds nothing, and changes no bit of the other.
 """
 
 import operator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from flash_ladder.common.problem import Forward
-from flash_ladder.common.softmax import LN_2, LOG2_E, NO_MAX, exp2
+from flash_ladder.abi import CUT_WORDS, PARTIAL_STATE
+from flash_ladder.common.config import Config
+from flash_ladder.common.softmax import LN_2, LOG2_E, NO_MAX, Softmax, exp2, rounded_product
+from flash_ladder.features import bad_tables
+from flash_ladder.features.serving import Serving
+from flash_ladder.features.split_tile import NOWHERE, SplitTile
+from flash_ladder.hardware import copy, dependent_launch, fragments
+from flash_ladder.hardware.scalars import aligned, divide, global_array, quotient
 
-
-@dataclass(frozen=True)
-class Table:
-    """A matrix in global memory with a row for each sequence, which the caller may leave out."""
-
-    address: Int64
-    width: Int32
-
-    def read(self, dtype: type[cutlass.Numeric], sequence: Int32, column: Int32) -> cutlass.Numeric:
-        first = cute.make_ptr(dtype, self.address, cutlass.AddressSpace.gmem, assumed_align=4)
-        return cute.make_tensor(first + (Int64(sequence) * self.width + column), 1)[0]
-
-    @cute.jit
-    def factor(self, sequence: Int32, column: Int32) -> Float32:
-        """The entry, or 1 if there is no table."""
-        value = Float32(1.0)
-        if self.address != 0:
-            value = self.read(Float32, sequence, column)
-        return value
+THREADS = 256
+COLUMNS = 4  # of a row, for each thread of the combine kernel
+AT_ONCE = 8  # splits that a thread loads before it merges any
 
 
 @dataclass(frozen=True)
-class Parts:
-    """How the keys of a tile of queries are split among CTAs and warps. See `sm120.work`."""
+class Partial:
+    """One row's unfinished result: some of O's columns, and the whole row's maximum and sum.
 
-    splits: Int32
-    """The most CTAs for one tile."""
-    least_steps: Int32
-    """The fewest tiles of keys that are worth a CTA of their own."""
-    teams: Int32
-    """How many teams a CTA's consumer warps form, each with its own keys: 1, 2 or 4."""
-
-    @property
-    def count(self) -> Int32:
-        return self.splits * self.teams
-
-
-@dataclass(frozen=True)
-class Serving:
-    """The arguments of a serving stage: a forward, and how its KV cache is stored and split."""
-
-    forward: Forward
-    """With a page table, K and V have a page where they would have a batch entry.
-
-    An e4m3 cache is typed as 16-bit, and so half as wide: TMA and `ldmatrix` only move its bytes.
+    Every rounding here is spelled out, so that the stages and the combine kernel get the same bits.
     """
-    page_table: Table
-    page_shift: Int32
-    """A page holds `2 ** page_shift` keys."""
-    k_descale: Table
-    v_descale: Table
-    parts: Parts
-    partial_O: cute.Tensor
-    partial_LSE: cute.Tensor
-    """Like O and LSE, in fp32, with `parts.count` heads for each real one. Unused if that is 1."""
+
+    unit: cutlass.Constexpr[float]
+    """See `Scores.unit`."""
+    O: cute.Tensor
+    state: cute.Tensor
+    """The maximum, and then the sum."""
+
+    @staticmethod
+    def empty(unit: float, columns: int) -> "Partial":
+        made = Partial(unit, *(cute.make_rmem_tensor(size, Float32) for size in (columns, 2)))
+        made.clear()
+        return made
+
+    def clear(self) -> None:
+        self.O.fill(0.0)
+        self.state[0], self.state[1] = Float32(NO_MAX), Float32(0.0)
+
+    def blank(self) -> "Partial":
+        return Partial.empty(self.unit, cute.size(self.O))
+
+    def become(self, earlier: "Partial", later: "Partial") -> None:
+        """Overwrite this with the merge of those two. It may be one of them."""
+        most = cute.arch.fmax(earlier.state[0], later.state[0])
+        a, b = (exp2((each.state[0] - most) * self.unit) for each in (earlier, later))
+        for c in range(min(cute.size(earlier.O), cute.size(later.O))):  # the rest is padding
+            self.O[c] = cute.math.fma(earlier.O[c], a, rounded_product(later.O[c], b))
+        self.state[1] = cute.math.fma(earlier.state[1], a, rounded_product(later.state[1], b))
+        self.state[0] = most
+
+    def at(self, place: "Stored") -> "Partial":
+        """A view of another result of the same kind, which stays in global memory."""
+        return Partial(self.unit, *place)
+
+    def load(self, place: "Stored") -> None:
+        cute.autovec_copy(place.O, self.O)
+        cute.autovec_copy(place.state, self.state)
+
+    def store(self, place: "Stored") -> None:
+        held = cute.make_rmem_tensor(place.O.shape, Float32)
+        for c in range(cute.size(held)):
+            held[c] = self.O[c]
+        cute.autovec_copy(held, place.O)
+        cute.autovec_copy(self.state, place.state)
+
+    def finish(self, sink: cute.Tensor | None, head: Int32) -> Float32:
+        """Add the head's sink if there is one, divide O by the sum, and return LSE."""
+        if sink is not None:
+            one_key = self.blank()
+            one_key.state[0] = rounded_product(sink[head], Float32(LOG2_E / self.unit))
+            one_key.state[1] = Float32(1.0)
+            self.become(self, one_key)
+        most, total = self.state[0], self.state[1]
+        inverse = _inverse(total)
+        for c in range(cute.size(self.O)):
+            self.O[c] = self.O[c] * inverse
+        log_sum = cute.math.log2(total, approx=True, ftz=True)
+        return cute.math.fma(log_sum, Float32(1 / self.unit), most) * (self.unit * LN_2)
 
 
 @cute.jit
-def launch(problem: Serving, stream: CUstream) -> None:
-    """Launch the combine kernel, unless there is only one part.
+def _inverse(total: Float32) -> Float32:
+    return Float32(0.0) if total == 0.0 else cute.arch.rcp_approx(total)
 
-    Many parts mean few rows. The time is then the loads' latency, so more threads share them.
+
+class Stored(NamedTuple):
+    """One thread's part of a row of the scratch: O, and then a copy of the state for each lane."""
+
+    O: cute.Tensor
+    state: cute.Tensor
+
+    @staticmethod
+    def of_lane(problem: Serving, row: Int32, run: int) -> "Stored":
+        """For a lane of the quad that holds the row, in runs of that many columns."""
+        O, states = _scratch_row(problem, row)
+        return Stored(copy.my_runs(O, run), _piece(states, cute.arch.lane_idx() & 3, 2))
+
+    @staticmethod
+    def of_columns(problem: Serving, row: Int32, index: Int32) -> "Stored":
+        O, states = _scratch_row(problem, row)
+        return Stored(_piece(O, index, COLUMNS), _piece(states, Int32(0), 2))
+
+
+def _scratch_row(problem: Serving, row: Int32) -> tuple[cute.Tensor, cute.Tensor]:
+    dim = problem.forward.O.shape[1]
+    first = global_array(Float32, problem.scratch.partials).iterator
+    first += Int64(row) * (dim + PARTIAL_STATE)
+    return cute.make_tensor(first, dim), cute.make_tensor(first + dim, PARTIAL_STATE)
+
+
+def _piece(line: cute.Tensor, index: Int32, size: int) -> cute.Tensor:
+    first = aligned(line.iterator + size * index, size * line.element_type.width // 8)
+    return cute.make_tensor(first, size)
+
+
+# The stages' epilogue.
+
+
+def partials(
+    problem: Serving, tile: SplitTile, row: Int32, softmax: Softmax, O: cute.Tensor
+) -> list[Partial]:
+    """A thread's two rows after the loop. The warp's rows start at `row`."""
+    bad_tables.check_tile(problem.forward, tile, row, softmax)
+    rows = []
+    for r in range(2):
+        state = cute.make_rmem_tensor(2, Float32)
+        state[0] = softmax.row_max[r]
+        state[1] = fragments.across_quad(softmax.row_sum[r], operator.add)
+        rows.append(Partial(softmax.unit, O[r, None], state))
+    return rows
+
+
+@cute.jit
+def store(
+    cfg: Config, problem: Serving, tile: SplitTile, row: Int32, rows: list[Partial], run: int
+) -> None:
+    """Write a warp's rows: to O and LSE if they are final, and else to the scratch.
+
+    A thread holds its columns in runs of 2 as in any fragment, or of 4 with an e4m3 cache.
     """
-    if problem.parts.count > 16:
-        _launch(problem, 32, stream)
-    elif problem.parts.count > 1:
-        _launch(problem, 4, stream)
+    for r in cutlass.range_constexpr(2):
+        mine, packed = rows[r], row + fragments.row(r)
+        exists, in_tile = packed < tile.rows, packed - tile.row
+        if cutlass.const_expr(cfg.has("batch_invariant")):  # noqa: SIM102, the second is at run time
+            if exists & (tile.source != NOWHERE):
+                mine.become(mine.at(Stored.of_lane(problem, tile.source + in_tile, run)), mine)
+        if tile.target == NOWHERE:
+            _write_result(problem, tile, packed, exists, mine, run)
+        elif exists:
+            mine.store(Stored.of_lane(problem, tile.target + in_tile, run))
 
 
-def _launch(problem: Serving, team: int, stream: CUstream) -> None:
-    """Launch a CTA for each row of each head. `team` threads share the parts of every 8 columns."""
-    rows, dim, heads, entries = problem.forward.O.shape
-    threads = -(-team * dim // 8 // 32) * 32
-    kernel(problem, team).launch(
-        grid=rows * heads * entries, block=threads, min_blocks_per_mp=1, stream=stream
-    )
+@cute.jit
+def _write_result(
+    problem: Serving, tile: SplitTile, packed: Int32, exists: Boolean, mine: Partial, run: int
+) -> None:
+    token, head = tile.token_and_head(packed)
+    LSE = mine.finish(problem.forward.sink, head)
+    line = tile.q.matrix(problem.forward.O, head)[token, None]
+    if cutlass.const_expr(run == 2):
+        copy.store_row(mine.O, line, exists)
+    elif exists:
+        copy.store_runs(mine.O, line, run)
+    if exists & (fragments.first_column() == 0):
+        tile.q.vector(problem.forward.LSE, head)[token] = LSE
+
+
+# The combine kernel.
+
+
+class Cut(NamedTuple):
+    """What the scheduler notes for the combine kernel: the tile inside which a share starts.
+
+    Every share that starts inside a tile helps to merge it. So a tile with many splits gets many
+    CTAs, and each CTA has about the same to read.
+    """
+
+    splits: Int32
+    """How many the tile has, or 0 if the share starts with a whole tile."""
+    first: Int32
+    second: Int32
+    """The scratch rows of the first two splits. The others follow, a gang's slots apart."""
+    helper: Int32
+    helpers: Int32
+    sequence: Int32
+    head_kv: Int32
+    row: Int32
+    rows: Int32
+
+    @staticmethod
+    def of(problem: Serving, cta: Int32) -> "Cut":
+        words = Cut._words(problem, cta)
+        return Cut(*(words[i] for i in range(len(Cut._fields))))
+
+    def write(self, problem: Serving, cta: Int32) -> None:
+        words = Cut._words(problem, cta)
+        for i, number in enumerate(self):
+            words[i] = number
+
+    @staticmethod
+    def _words(problem: Serving, cta: Int32) -> cute.Tensor:
+        return _piece(global_array(Int32, problem.scratch.cuts), cta, CUT_WORDS)
+
+
+@cute.jit
+def launch(cfg: Config, problem: Serving, stream: CUstream) -> None:
+    """Launch the combine kernel, unless the host knows that no tile is split."""
+    if problem.grid.longest_line > 0:
+        copies = cute.ceil_div(problem.scratch.slot_rows, 32)  # CTAs for each of the stage's
+        kernel(cfg, problem, copies).launch(
+            grid=problem.grid.ctas * copies,
+            block=THREADS,
+            min_blocks_per_mp=1,
+            stream=stream,
+            use_pdl=dependent_launch.exists_on(cfg.spec.arch),
+        )
 
 
 @cute.kernel
-def kernel(problem: Serving, team: cutlass.Constexpr[int]) -> None:
-    out, lse, parts = problem.forward.O, problem.forward.LSE, problem.parts.count
-    rows, dim, heads, _ = out.shape
-    head, row, entry = cute.idx2crd(cute.arch.block_idx()[0], (heads, rows, out.shape[3]))
-    thread = cute.arch.thread_idx()[0]
-    member, piece = thread % team, cutlass.min(thread // team, dim // 8 - 1)  # spares store nothing
+def kernel(cfg: cutlass.Constexpr[Config], problem: Serving, copies: Int32) -> None:
+    cta, which = divide(cute.arch.block_idx()[0], copies)
+    dependent_launch.wait(cfg.spec.arch)
+    cut = Cut.of(problem, cta)
+    if cut.splits > 0:
+        # Many splits mean few rows, and the time is the loads' latency. So a team of lanes shares
+        # them, unless they must be merged in order.
+        team = Int32(1)
+        if cutlass.const_expr(not cfg.has("batch_invariant")):
+            while (team < 32) & (team * AT_ONCE < cut.splits):
+                team *= 2
+        threads = cut.rows * (cfg.spec.head_dim_v // COLUMNS) * team
+        first = (cut.helper * copies + which) * THREADS
+        for start in cutlass.range(first, threads, cut.helpers * copies * THREADS, unroll=1):
+            combine(cfg, problem, cut, start + cute.arch.thread_idx()[0], team)
 
-    largest = Float32(NO_MAX)
-    for part in cutlass.range(head * parts + member, (head + 1) * parts, team):
-        largest = cute.arch.fmax(largest, problem.partial_LSE[row, part, entry])
-    largest = cute.arch.warp_reduction(largest, cute.arch.fmax, threads_in_group=team)
 
-    total, O, O_part = Float32(0.0), *(cute.make_rmem_tensor(8, Float32) for _ in range(2))
-    O.fill(0.0)
-    for part in cutlass.range(head * parts + member, (head + 1) * parts, team, unroll=4):
-        weight = exp2((problem.partial_LSE[row, part, entry] - largest) * LOG2_E)
-        line = problem.partial_O[row, None, part, entry]
-        cute.autovec_copy(cute.local_tile(line, (8,), (piece,)), O_part)
-        O.store(O.load() + weight * O_part.load())
-        total += weight
+@cute.jit
+def combine(cfg: Config, problem: Serving, cut: Cut, thread: Int32, team: Int32) -> None:
+    """One team of lanes: merge four columns of one row, and write them."""
+    forward, apart = problem.forward, problem.grid.gang * problem.scratch.slot_rows
+    row, index = divide(quotient(thread, team), cfg.spec.head_dim_v // COLUMNS)
+    exists, member = row < cut.rows, thread & team - 1
+    mine = Partial.empty(forward.scores.unit, COLUMNS)
 
-    total = cute.arch.warp_reduction(total, operator.add, threads_in_group=team)
-    inverse = Float32(0.0) if total == 0.0 else cute.arch.rcp_approx(total)
-    for c in cutlass.range_constexpr(8):
-        O[c] = cute.arch.warp_reduction(O[c], operator.add, threads_in_group=team) * inverse
-    rounded = cute.make_rmem_tensor(8, out.element_type)
-    rounded.store(O.load().to(out.element_type))
-    if (member == 0) & (thread < team * dim // 8):
-        cute.autovec_copy(rounded, cute.local_tile(out[row, None, head, entry], (8,), (piece,)))
-    if thread == 0:
-        lse[row, head, entry] = largest + cute.math.log2(total, approx=True, ftz=True) * LN_2
+    for first in cutlass.range(
+        member, cut.splits if exists else Int32(0), AT_ONCE * team, unroll=1
+    ):
+        loaded = [mine.blank() for _ in range(AT_ONCE)]
+        for i in cutlass.range_constexpr(AT_ONCE):
+            split = cutlass.min(first + i * team, cut.splits - 1)
+            slot = cut.first if split == 0 else cut.second + (split - 1) * apart
+            loaded[i].load(Stored.of_columns(problem, slot + row, index))
+        for i in cutlass.range_constexpr(AT_ONCE):
+            if first + i * team < cut.splits:
+                mine.become(mine, loaded[i])
+    _merge_team(mine, team)
+
+    if exists & (member == 0):
+        token, head = divmod(cut.row + row, problem.group)
+        q, head = (
+            forward.shape.queries.info(cut.sequence),
+            cut.head_kv * problem.group.divisor + head,
+        )
+        LSE = mine.finish(forward.sink, head)
+        rounded = cute.make_rmem_tensor(COLUMNS, cfg.dtype)
+        rounded.store(mine.O.load().to(cfg.dtype))
+        cute.autovec_copy(rounded, _piece(q.matrix(forward.O, head)[token, None], index, COLUMNS))
+        if index == 0:
+            q.vector(forward.LSE, head)[token] = LSE
+
+
+@cute.jit
+def _merge_team(mine: Partial, team: Int32) -> None:
+    distance = team >> 1
+    while distance > 0:
+        theirs = mine.blank()
+        for c in cutlass.range_constexpr(COLUMNS):
+            theirs.O[c] = cute.arch.shuffle_sync_bfly(mine.O[c], distance)
+        for c in cutlass.range_constexpr(2):
+            theirs.state[c] = cute.arch.shuffle_sync_bfly(mine.state[c], distance)
+        mine.become(mine, theirs)
+        distance >>= 1

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable
 
 import cutlass
-from cutlass import Float32, Int32, cute
+from cutlass import Boolean, Float32, Int32, cute
 from cutlass.cute.nvgpu import CopyUniversalOp, warp
 
 from flash_ladder.hardware import fragments, smem
@@ -82,18 +82,33 @@ def store_rows(
     What lies outside the matrix is dropped. A lane's two columns would be a store of 4 bytes. So
     each quad first trades registers, until every lane has eight neighbouring columns: 16 bytes.
     """
-    rows, columns = fragments.shape(fragment)
     lane = cute.arch.lane_idx() & 3
-    for r in cutlass.range_constexpr(rows):
-        line = cute.make_rmem_tensor((8, columns // 8), matrix.element_type)
-        line.store(fragment[r, None].load().reshape(line.shape).to(line.element_type))
+    for r in cutlass.range_constexpr(fragments.shape(fragment)[0]):
+        rounded = _in_eights(fragment[r, None], matrix.element_type)
         my_row = row + fragments.row(r)
         target = cute.logical_divide(matrix[my_row, None], 8)
-        for i in cutlass.range_constexpr(columns // 8):
-            _transpose_in_quad(cute.recast_tensor(line[None, i], Int32))
+        for i in cutlass.range_constexpr(cute.size(rounded, mode=[1])):
+            _transpose_in_quad(cute.recast_tensor(rounded[None, i], Int32))
             piece = column // 8 + QUAD * i + lane
             if (my_row < cute.size(matrix, mode=[0])) & (piece < cute.size(target, mode=[1])):
-                cute.autovec_copy(line[None, i], target[None, piece])
+                cute.autovec_copy(rounded[None, i], target[None, piece])
+
+
+@cute.jit
+def store_row(values: cute.Tensor, line: cute.Tensor, exists: Boolean) -> None:
+    """The same for one of each thread's rows, which goes to a `line` of its own if it exists."""
+    rounded, target = _in_eights(values, line.element_type), cute.logical_divide(line, 8)
+    for i in cutlass.range_constexpr(cute.size(rounded, mode=[1])):
+        _transpose_in_quad(cute.recast_tensor(rounded[None, i], Int32))
+        piece = QUAD * i + (cute.arch.lane_idx() & 3)
+        if exists & (piece < cute.size(target, mode=[1])):
+            cute.autovec_copy(rounded[None, i], target[None, piece])
+
+
+def _in_eights(values: cute.Tensor, dtype: type[cutlass.Numeric]) -> cute.Tensor:
+    rounded = cute.make_rmem_tensor((8, cute.size(values) // 8), dtype)
+    rounded.store(values.load().reshape(rounded.shape).to(dtype))
+    return rounded
 
 
 @cute.jit

@@ -26,6 +26,12 @@ def quotient(count: Int32, size: Int32 | int) -> Int32:
     return Int32(Uint32(count) // Uint32(size))
 
 
+def divide(count: Int32, size: Int32 | int) -> tuple[Int32, Int32]:
+    """`divmod(count, size)`, likewise."""
+    whole = quotient(count, size)
+    return whole, count - whole * size
+
+
 def select(condition: Boolean, a: Numeric, b: Numeric) -> Numeric:
     """`a if condition else b`, with no branch: both sides are computed."""
     return cutlass.select_(Boolean(condition).ir_value(), a, b)

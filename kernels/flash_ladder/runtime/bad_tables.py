@@ -5,7 +5,7 @@ import functools
 
 import torch
 
-from flash_ladder.abi import REPORTED_TABLES, Address
+from flash_ladder.abi import NAN_ROW_BYTES, NAN_ROW_OFFSET, REPORTED_TABLES, Address
 from flash_ladder.errors import BadTableError
 
 _OFFSETS = "{table}[{place}] is {entry}, but offsets must rise from 0 to at most the rows of "
@@ -35,7 +35,9 @@ _log = _Log()  # until some kernel needs the real one
 @functools.cache
 def _pinned() -> torch.Tensor:
     global _log
-    memory = torch.zeros(len(REPORTED_TABLES), dtype=torch.int64, device="cpu", pin_memory=True)
+    size = NAN_ROW_OFFSET + NAN_ROW_BYTES
+    memory = torch.zeros(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+    memory[NAN_ROW_OFFSET:] = 255
     _log = _Log.from_address(memory.data_ptr())
     return memory
 

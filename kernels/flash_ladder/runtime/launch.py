@@ -22,7 +22,7 @@ from flash_ladder.abi import (
 )
 from flash_ladder.compiling import loader
 from flash_ladder.mods.program import BLOCK_MASK
-from flash_ladder.runtime import bad_tables, splitting, tensors
+from flash_ladder.runtime import bad_tables, serving, splitting, tensors
 from flash_ladder.runtime.options import NO_TABLES, TABLES, Tables
 from flash_ladder.runtime.plan import MOST_TMEM_SLABS, Plan
 from flash_ladder.runtime.serving import Serving
@@ -155,11 +155,11 @@ def forward(call: Launcher, into: Tensor | None = None) -> tuple[Tensor, Tensor]
     lse = q.new_empty(plan.result_shapes[1], dtype=torch.float32)
     if plan.has_queries and plan.has_keys:
         results = out, lse if tables.cu_seqlens_q is None else lse[None]
+        if _needs_check(tables):
+            call.check_seqlens(out, of_keys=False, lse=lse)
         if plan.serving:
             _serve(call, plan.serving, *results)
         else:
-            if _needs_check(tables):
-                call.check_seqlens(out, of_keys=False, lse=lse)
             qkv = (t.view(torch.uint8) if t.itemsize == 1 else t for t in (q, call.k, call.v))
             call.launch(plan.forward, *qkv, *results, call.last_argument(plan.forward))
     else:
@@ -175,28 +175,21 @@ def _needs_check(tables: Tables) -> bool:
     return not (tables.cu_seqlens_q is tables.cu_seqlens_k is tables.seqused_q is None)
 
 
-def _serve(call: Launcher, serving: Serving, out: Tensor, lse: Tensor) -> None:
-    q, tables, (entries, rows, heads, dim) = call.q, call.tables, out.shape
-    parts = serving.parts(call.plan.forward.arch, call.sm_count)
-    # With one part these go unused.
-    entries, rows, heads = (entries, rows, heads * parts.total) if parts.total > 1 else (1, 1, 1)
-    partial_out, partial_lse = (
-        lse.new_empty((entries, rows, heads, dim)),
-        lse.new_empty((entries, heads, rows)),
-    )
-    if _needs_check(tables):  # what is written to the parts is merged into the result
-        filled, filled_lse = (partial_out, partial_lse) if parts.total > 1 else (out, lse)
-        call.check_seqlens(filled, of_keys=False, lse=filled_lse)
-
+def _serve(call: Launcher, shapes: Serving, out: Tensor, lse: Tensor) -> None:
+    q, tables, spec = call.q, call.tables, call.plan.forward
+    layout = serving.layout(shapes, spec, call.sm_count)
+    scratch = lse.new_empty(layout.scratch_floats)
     given = tables.k_descale, tables.v_descale
     k_descale, v_descale = (each if each is None else call.descale(each) for each in given)
-    cache = serving.scalars(parts)._replace(
+    cache = layout.scalars._replace(
         page_table=address(tables.page_table),
         k_descale=address(k_descale),
         v_descale=address(v_descale),
+        cuts=address(scratch),
+        partials=Address(address(scratch) + layout.partials_offset),
     )
     k, v = call.k.view(q.dtype), call.v.view(q.dtype)
-    call.launch(call.plan.forward, q, k, v, out, lse, partial_out, partial_lse, cache, call.scalars)
+    call.launch(spec, q, k, v, out, lse, cache, call.last_argument(spec))
 
 
 def backward(

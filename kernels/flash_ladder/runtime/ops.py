@@ -56,7 +56,7 @@ def eager(
     if shortcut is not None:
         if backward:
             return _apply_eager(q, k, v, None, (shortcut, NO_TABLES, shortcut.options))
-        return shortcut(q, k, v)
+        return shortcut(q, k, v, given)
 
     shapes.check_kinds(q, k, v)
     tables, options = parse(stage, given, q.device)
@@ -67,7 +67,7 @@ def eager(
     def run(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         call = launch.Launcher(planned, q, k, v, tables)
         results = launch.forward(call)
-        shortcuts.remember(key, call, options, (q, k, v), results)
+        shortcuts.remember(key, call, options, given, (q, k, v), results)
         return results
 
     return _apply_eager(q, k, v, sink, (run, tables, options)) if backward else run(q, k, v)

@@ -20,7 +20,7 @@ from flash_ladder.mods import tracing
 UNBOUNDED = 2**29
 """A side of the window that is further than any two rows are apart."""
 
-MOST_SPLITS = 128  # the kernels multiply this by a number of tiles, in int32
+MOST_SPLITS = 128  # as in FlashAttention
 
 _LARGEST = 1e38  # kernels hold scale * log2(e) in fp32
 
@@ -90,7 +90,8 @@ class Options(NamedTuple):
     deterministic: Annotated[bool, _flag] = False
     stand_in: Annotated[bool, _flag] = False
     num_splits: Annotated[int, _splits] = 0
-    """0 leaves it to the kernel."""
+    """1 forbids splits. Any other number leaves them to the kernel."""
+    batch_invariant: Annotated[bool, _flag] = False
     quantize_q: Annotated[bool, _flag] = False
 
     def in_use(self) -> set[str]:

@@ -195,6 +195,7 @@ def _make(
     tmem_stands_in = any(s.hardware.uses_tmem and s.stands_in_on(capability) for s in stages)
     packs_gqa = varlen or "page_table" in tables or requirements.packs_heads(forward, q, k)
     traits = requirements.forward_traits(forward, needs, scale, packs_gqa, v_by_key)
+    traits |= requirements.gather_trait(forward, needs, arch)
     return Plan(
         needs=needs,
         forward=spec(forward, traits | requirements.tile_trait(forward, needs, sizes, packs_gqa)),

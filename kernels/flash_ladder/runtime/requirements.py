@@ -2,14 +2,14 @@
 
 import torch
 
-from flash_ladder import ladder
+from flash_ladder import cards, ladder
 from flash_ladder.abi import E4M3, TRAITS
 from flash_ladder.mods import program
-from flash_ladder.runtime import query_tiles, shapes
+from flash_ladder.runtime import query_tiles, serving, shapes
 from flash_ladder.runtime.options import Options
 from flash_ladder.runtime.serving import Serving
 from flash_ladder.runtime.shapes import Meta
-from flash_ladder.runtime.sizes import Sizes
+from flash_ladder.runtime.sizes import H100_SMS, Sizes
 
 LEAST_POSITIVE_SCALE = 1e-30  # safely above what fp32 flushes to zero
 
@@ -28,17 +28,30 @@ def needs_of(
     results = program.parse(options.mods).results
     mods = {_MOD_OF_RESULT[result] for result in results}
     dtype, dims = str(q.dtype).removeprefix("torch."), (int(q.shape[-1]), int(v.shape[-1]))
-    # With `num_splits=1` a row's bits must not depend on the batch, and these two do.
-    has_few_rows = q.shape[:-1].numel() <= _FEW_ROWS * batch * k.shape[-2]
-    is_long = "page_table" in tables or k.shape[:-2].numel() >= _MANY_KEYS * batch
+    odd_pages = [ladder.ODD_PAGES] * serving.has_odd_pages(k, tables)
     return ladder.Needs(
         dtype,
         *dims,
-        frozenset({*tables, *options.in_use(), *mods}),
+        frozenset({*tables, *options.in_use(), *mods, *odd_pages}),
         e4m3_cache=k.dtype == torch.float8_e4m3fn,
         sloped=bool(options.softcap) or "slope" in results,
-        decodes=is_long and has_few_rows and options.num_splits != 1,
+        # With `num_splits=1` a row's bits must not depend on the batch, and this choice does.
+        decodes=options.num_splits != 1 and _reads_a_cache(q, k, tables, batch),
     )
+
+
+def _reads_a_cache(q: Meta, k: Meta, tables: dict[str, Meta], batch: int) -> bool:
+    """Whether the keys are many beside the queries, so that they may need sharing out."""
+    if "page_table" in tables:
+        return True
+    rows, keys = q.shape[:-1].numel(), k.shape[:-2].numel()
+    if keys < _MANY_KEYS * batch:
+        return False
+    if rows <= _FEW_ROWS * batch * k.shape[-2]:
+        return True
+    leaves_sms_idle = rows <= 128 * H100_SMS * 3 // 4
+    may_be_uneven = tables.keys() >= {"cu_seqlens_q", "seqused_k"}
+    return keys >= 4 * q.shape[:-2].numel() and (leaves_sms_idle or may_be_uneven)
 
 
 def known_lengths(
@@ -68,6 +81,11 @@ def forward_traits(
         "paged": "page_table" in needs.options and not stage.serves,
         "v_by_key": v_by_key and all_e4m3 and not varlen,
     }
+
+
+def gather_trait(stage: ladder.Stage, needs: ladder.Needs, arch: str) -> dict[str, bool]:
+    cannot_use_tma = ladder.ODD_PAGES in needs.options or not cards.has_tma(arch)
+    return {"gather": stage.serves and cannot_use_tma}
 
 
 def tile_trait(

@@ -1,82 +1,118 @@
-"""Choose a serving call's split-KV on the host. The device's half is `sm120.work`.
+"""Size a serving call's grid and scratch. The device makes the plan itself (`features.stream_k`).
 
-Only shapes are used, never lengths, so one captured CUDA graph serves a cache as it grows.
+Only shapes are used, never lengths, so one captured CUDA graph serves any batch of those shapes.
 """
 
+import functools
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from flash_ladder import cards
-from flash_ladder.abi import NULL, CacheScalars
-from flash_ladder.errors import UnsupportedError
-from flash_ladder.runtime.options import MOST_SPLITS
+from flash_ladder import cards, ladder
+from flash_ladder.abi import (
+    CUT_WORDS,
+    INVARIANT_KEYS,
+    PARTIAL_STATE,
+    TOO_LONG,
+    CacheScalars,
+    Spec,
+)
+from flash_ladder.runtime import splitting
 from flash_ladder.runtime.shapes import MOST_ROWS, Meta
 
-_TILE_Q = 64
-_LEAST_KEYS = 256  # the fewest keys that are worth a split of their own, or teams
-_LEAST_STEPS = 8
+TMA_KEYS = 16
+"""TMA loads a cache in blocks of this many keys, so a page must hold whole blocks."""
+
+_GANG = 4
+_LEAST_KEYS = 128  # the fewest that are worth a share of their own
+_MOST_INVARIANT_BYTES = 128 << 20
+_NO_LIMIT = 2**30
 
 
-class Parts(NamedTuple):
-    splits: int
-    least_steps: int
-    teams: int
-
-    @property
-    def total(self) -> int:
-        return self.splits * self.teams
+class Layout(NamedTuple):
+    scalars: CacheScalars
+    """The kernel's numbers, with no addresses yet."""
+    partials_offset: int
+    """The scratch holds the cuts, and from this byte on the partial results."""
+    scratch_floats: int
 
 
 @dataclass(frozen=True)
 class Serving:
     pages: int
     """How many pages each sequence has, or 0 with no page table."""
-    page_shift: int
+    page_size: int
     capacity: int
     sequences: int
     heads_kv: int
     rows: int
-    """The packed rows of a typical sequence: one for each query and each head of a GQA group."""
-    keys: int
-    """The most keys that a typical sequence can have."""
-    num_splits: int
-    """The caller's number of splits, or 0 to choose one here."""
+    """The most packed rows that a sequence can have: its queries, times the heads of a group."""
+    all_rows: int
+    rows_are_known: bool
+    may_split: bool
 
     @staticmethod
     def of(q: Meta, k: Meta, tables: dict[str, Meta], batch: int, num_splits: int) -> "Serving":
         pages, page_size, capacity = 0, 1, k.shape[-3]
         if table := tables.get("page_table"):
             pages, page_size, capacity = table.shape[1], k.shape[1], table.shape[1] * k.shape[1]
-            if page_size < 16 or page_size & (page_size - 1):
-                raise UnsupportedError(
-                    f"k has pages of {page_size} keys, and the kernels need a power of two from 16"
-                )
-        rows = q.shape[:-2].numel() * q.shape[-2] // k.shape[-2]
-        if max(rows, capacity) >= MOST_ROWS:
+        group = q.shape[-2] // k.shape[-2]
+        all_rows = q.shape[:-2].numel() * group
+        if max(all_rows, capacity) >= MOST_ROWS:
             raise ValueError(
-                f"a KV head has {rows} queries, and a sequence room for {capacity} keys: "
+                f"a KV head has {all_rows} queries, and a sequence room for {capacity} keys: "
                 f"both must be under {MOST_ROWS}"
             )
-        sequences = max(batch, 1)
-        keys = capacity // sequences if "cu_seqlens_k" in tables else capacity
-        sizes = pages, page_size.bit_length() - 1, capacity, sequences, k.shape[-2]
-        return Serving(*sizes, -(-rows // sequences), keys, num_splits)
+        is_known = not tables.keys() & {"cu_seqlens_q", "seqused_q"}
+        queries = q.shape[-3] * group, all_rows, is_known
+        return Serving(pages, page_size, capacity, batch, k.shape[-2], *queries, num_splits != 1)
 
-    def parts(self, arch: str, sm_count: int) -> Parts:
-        """As many splits as fill the card once, if the cache were full."""
-        if self.num_splits == 1:  # teams would split the keys too, in a way that follows the batch
-            return Parts(1, 1, teams=1)
-        teams = (
-            1 if self.keys < _LEAST_KEYS else 4 if self.rows <= 16 else 2 if self.rows <= 32 else 1
-        )
-        if self.num_splits:
-            return Parts(self.num_splits, 1, teams)
-        tiles = self.sequences * self.heads_kv * -(-self.rows * teams // _TILE_Q)
-        at_once = sm_count * (cards.shared_limit(arch) // (99 * 1024))
-        splits = min(at_once // max(tiles, 1), self.keys // _LEAST_KEYS, MOST_SPLITS)
-        return Parts(max(splits, 1), _LEAST_STEPS, teams)
 
-    def scalars(self, parts: Parts) -> CacheScalars:
-        """The kernel's numbers, with no addresses yet."""
-        sizes = {"pages": self.pages, "page_shift": self.page_shift, "capacity": self.capacity}
-        return CacheScalars(NULL, NULL, NULL, **sizes, **parts._asdict())
+def has_odd_pages(k: Meta, tables: dict[str, Meta]) -> bool:
+    """Whether a block that TMA would load may straddle two pages."""
+    table = tables.get("page_table")
+    return table is not None and table.shape[1] > 1 and k.shape[1] % TMA_KEYS != 0
+
+
+@functools.lru_cache(maxsize=1024)
+def layout(call: Serving, spec: Spec, sm_count: int) -> Layout:
+    facts = splitting.facts_of(spec)
+    ctas = sm_count * min(cards.shared_limit(spec.arch) // facts["shared_bytes"], 2)
+    return for_tiles(call, spec, facts["tile_q"], facts["tile_k"], ctas)
+
+
+def for_tiles(call: Serving, spec: Spec, tile_q: int, tile_k: int, ctas: int) -> Layout:
+    """The same, for a kernel with these tiles, of which the card runs `ctas` CTAs at once."""
+    is_invariant = "batch_invariant" in spec.traits
+    unit = INVARIANT_KEYS if is_invariant else tile_k
+    tiles = math.ceil(call.rows / tile_q) if call.rows_are_known else 1
+    gang = math.gcd(_GANG, call.heads_kv * tiles, ctas)
+
+    has_teams = call.may_split and not ladder.STAGES[spec.kernel].hardware.uses_wgmma
+    kept_rows = tile_q if is_invariant or has_teams else 0
+    slot_rows, row_floats = min(call.rows, tile_q), spec.head_dim_v + PARTIAL_STATE
+    most_tiles = call.heads_kv * (call.sequences + call.all_rows // tile_q)
+    most_units = most_tiles * math.ceil(call.capacity / unit)
+    longest_line, later_slots = _NO_LIMIT, ctas
+    if is_invariant:  # any unit on the line may need a slot
+        fitting = _MOST_INVARIANT_BYTES // (4 * row_floats * slot_rows)
+        later_slots = min(most_units, fitting)
+        longest_line = later_slots // gang
+        if call.capacity <= unit:  # no tile can be cut, so no slot is ever used
+            longest_line, later_slots = _NO_LIMIT, 0
+    slots = ctas + later_slots if call.may_split else 0
+
+    scalars = CacheScalars(
+        pages=call.pages,
+        page_size=call.page_size,
+        capacity=call.capacity,
+        ctas=ctas,
+        gang=gang,
+        least_share=math.ceil(_LEAST_KEYS / unit),
+        may_queue=int(call.rows > tile_q or most_units >= TOO_LONG),
+        longest_line=longest_line if call.may_split else 0,
+        kept_rows=kept_rows,
+        slot_rows=slot_rows,
+    )
+    cuts = ctas * CUT_WORDS
+    return Layout(scalars, 4 * cuts, cuts + (ctas * kept_rows + slots * slot_rows) * row_floats)

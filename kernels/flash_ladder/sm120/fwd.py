@@ -4,16 +4,21 @@ These cards have Hopper's TMA but only Ampere's MMA, so this is `sm80_fwd`'s ari
 `sm90_fwd_specialized`'s producer. It is shaped for serving, where a few queries meet a long cache
 and the time goes into reading that cache:
 
-- PackGQA: the heads of a group share a tile, so that K and V are read once (`sm120.work`);
-- split-KV: CTAs and teams of warps share out the keys, so that every SM has some to read
-  (`sm120.work`, `features.split_kv`);
-- paged KV: TMA fetches 16 keys at a time, each block from its own page (`sm120.cache`).
+- PackGQA: the heads of a group share a tile, so that K and V are read once
+  (`features.split_tile`);
+- split-KV: a scheduler warp gives each CTA an even share of all the batch's keys
+  (`features.stream_k`), and teams of warps share those out again (`sm120.work`);
+- paged KV: each 16 keys, or each key, comes from its own page (`features.kv_cache`).
+
+With `cp.async` in place of TMA, the same source serves Ampere and Ada too.
 
 The cost: a second kernel to merge the splits, and tiles that are small for a long prompt.
 
-    barrier    who arrives                     who waits       what becomes safe
-    full       the producer, then TMA          one team        reading a tile of K and V
-    empty      each warp of that team          the producer    overwriting the slot
+    barrier           who arrives                     who waits       what becomes safe
+    posted, loaded    see `features.split_tile`
+    full              the producer and the copy       one team        reading a tile of K and V
+    empty             each warp of that team          the producer    overwriting the slot
+    done, stored      see `sm120.work`
 """
 
 import cutlass
@@ -22,14 +27,13 @@ from cutlass import cute
 
 from flash_ladder.common.config import Config
 from flash_ladder.common.softmax import Softmax
-from flash_ladder.features.split_kv import Serving
+from flash_ladder.features.kv_cache import Sources
+from flash_ladder.features.serving import Serving
 from flash_ladder.hardware import fragments, mma
-from flash_ladder.hardware.channel import Channel
 from flash_ladder.hardware.fragments import columns_from
 from flash_ladder.hardware.smem import transposed
-from flash_ladder.sm120 import cache, forward
-from flash_ladder.sm120.cache import BLOCK, Maps
-from flash_ladder.sm120.work import CONSUMERS, Work
+from flash_ladder.sm120 import forward
+from flash_ladder.sm120.work import BLOCK, Work
 
 
 @cute.jit
@@ -38,34 +42,29 @@ def launch(cfg: Config, problem: Serving, stream: CUstream) -> None:
 
 
 @cute.kernel
-def kernel(cfg: cutlass.Constexpr[Config], problem: Serving, maps: Maps) -> None:
-    work = Work.mine(cfg, problem)
-    if work.exists:
-        channel = maps.open(cfg, work)
-        if cute.arch.warp_idx() == CONSUMERS:
-            cache.produce(problem, work, channel)
-        else:
-            consume(cfg, problem, work, channel)
+def kernel(cfg: cutlass.Constexpr[Config], problem: Serving, sources: Sources) -> None:
+    forward.take_roles(cfg, problem, sources, attend)
 
 
 @cute.jit
-def consume(cfg: Config, problem: Serving, work: Work, channel: Channel) -> None:
-    Q = forward.load_Q(cfg, problem, work, run=2)
+def attend(work: Work) -> None:
+    cfg, tile, row = work.cfg, work.tile, work.row
+    Q = forward.load_Q(work, run=2)
     O = fragments.zeros(cfg.width_v)
-    softmax = Softmax.start(problem.forward.scores)
+    softmax = Softmax.start(tile.scores(work.problem))
 
-    for step in cutlass.range(work.team, work.keys.count, work.teams, unroll=1):
-        K, V = cache.wait(channel, step)
+    for step in cutlass.range(work.team, tile.keys.count, work.teams, unroll=1):
+        K, V = work.wait(step)
         S = fragments.zeros(cfg.tile_k)
         for b in cutlass.range_constexpr(len(K)):
             mma.gemm(columns_from(S, BLOCK * b, BLOCK), Q, K[b])
 
-        softmax.step(S, work.mask, work.row, work.keys.start(step))
+        softmax.step(S, tile.mask, row, tile.keys.start(step))
         softmax.rescale(O)
         P = fragments.rounded(S, cfg.dtype)
 
         for b in cutlass.range_constexpr(len(V)):
             mma.gemm(O, columns_from(P, BLOCK * b, BLOCK), transposed(V[b]))
-        channel.release(step, after_loads=True)
+        work.release(step)
 
-    forward.store(problem, work, softmax, O, run=2)
+    forward.store(work, softmax, O, run=2)

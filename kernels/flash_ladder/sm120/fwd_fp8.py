@@ -17,14 +17,12 @@ from cuda.bindings.driver import CUstream
 from cutlass import cute
 
 from flash_ladder.common.config import Config
-from flash_ladder.features import fp8
-from flash_ladder.features.split_kv import Serving
+from flash_ladder.features.kv_cache import Sources
+from flash_ladder.features.serving import Serving
 from flash_ladder.hardware import fragments
-from flash_ladder.hardware.channel import Channel
 from flash_ladder.hardware.fragments import columns_from
-from flash_ladder.sm120 import cache, e4m3, forward
-from flash_ladder.sm120.cache import BLOCK, Maps
-from flash_ladder.sm120.work import CONSUMERS, Work
+from flash_ladder.sm120 import e4m3, forward
+from flash_ladder.sm120.work import BLOCK, Work
 
 
 @cute.jit
@@ -33,36 +31,30 @@ def launch(cfg: Config, problem: Serving, stream: CUstream) -> None:
 
 
 @cute.kernel
-def kernel(cfg: cutlass.Constexpr[Config], problem: Serving, maps: Maps) -> None:
-    work = Work.mine(cfg, problem)
-    if work.exists:
-        channel = maps.open(cfg, work)
-        if cute.arch.warp_idx() == CONSUMERS:
-            cache.produce(problem, work, channel)
-        else:
-            consume(cfg, problem, work, channel)
+def kernel(cfg: cutlass.Constexpr[Config], problem: Serving, sources: Sources) -> None:
+    forward.take_roles(cfg, problem, sources, attend)
 
 
 @cute.jit
-def consume(cfg: Config, problem: Serving, work: Work, channel: Channel) -> None:
-    Q, row_scales = e4m3.in_fp16(forward.load_Q(cfg, problem, work, run=4))
+def attend(work: Work) -> None:
+    cfg, tile, row = work.cfg, work.tile, work.row
+    Q, row_scales = e4m3.in_fp16(forward.load_Q(work, run=4))
     O = fragments.zeros(cfg.width_v)
-    softmax = forward.start_on_e4m3(problem, work, row_scales)
+    softmax = forward.start_on_e4m3(work, row_scales)
 
-    for step in cutlass.range(work.team, work.keys.count, work.teams, unroll=1):
-        K, V = cache.wait(channel, step)
+    for step in cutlass.range(work.team, tile.keys.count, work.teams, unroll=1):
+        K, V = work.wait(step)
         S = fragments.zeros(cfg.tile_k)
         for b in cutlass.range_constexpr(len(K)):
             e4m3.add_QK(columns_from(S, BLOCK * b, BLOCK), Q, K[b])
         fragments.scale_rows(S, row_scales)
 
-        softmax.step(S, work.mask, work.row, work.keys.start(step))
+        softmax.step(S, tile.mask, row, tile.keys.start(step))
         softmax.rescale(O)
         P = fragments.rounded(S, cutlass.Float16)
 
         for b in cutlass.range_constexpr(len(V)):
             e4m3.add_PV(O, columns_from(P, BLOCK * b, BLOCK), V[b])
-        channel.release(step, after_loads=True)
+        work.release(step)
 
-    fp8.in_order(O)
-    forward.store(problem, work, softmax, O, run=4)
+    forward.store(work, softmax, O, run=4)

@@ -17,14 +17,12 @@ from cutlass import Float32, cute
 
 from flash_ladder.common.config import Config
 from flash_ladder.common.softmax import Softmax
-from flash_ladder.features import fp8
-from flash_ladder.features.split_kv import Serving
+from flash_ladder.features.kv_cache import Sources
+from flash_ladder.features.serving import Serving
 from flash_ladder.hardware import fragments
-from flash_ladder.hardware.channel import Channel
 from flash_ladder.hardware.fragments import columns_from
-from flash_ladder.sm120 import cache, e4m3, forward, mx
-from flash_ladder.sm120.cache import BLOCK, Maps
-from flash_ladder.sm120.work import CONSUMERS, Work
+from flash_ladder.sm120 import e4m3, forward, mx
+from flash_ladder.sm120.work import BLOCK, Work
 
 
 @cute.jit
@@ -33,28 +31,23 @@ def launch(cfg: Config, problem: Serving, stream: CUstream) -> None:
 
 
 @cute.kernel
-def kernel(cfg: cutlass.Constexpr[Config], problem: Serving, maps: Maps) -> None:
-    work = Work.mine(cfg, problem)
-    if work.exists:
-        channel = maps.open(cfg, work)
-        if cute.arch.warp_idx() == CONSUMERS:
-            cache.produce(problem, work, channel)
-        else:
-            consume(cfg, problem, work, channel)
+def kernel(cfg: cutlass.Constexpr[Config], problem: Serving, sources: Sources) -> None:
+    forward.take_roles(cfg, problem, sources, attend)
 
 
 @cute.jit
-def consume(cfg: Config, problem: Serving, work: Work, channel: Channel) -> None:
-    Q = forward.load_Q(cfg, problem, work, run=4)
+def attend(work: Work) -> None:
+    cfg, tile, row = work.cfg, work.tile, work.row
+    Q = forward.load_Q(work, run=4)
     if cutlass.const_expr(cfg.has("quantize_q")):
         Q_blocks, row_scales = mx.quantize(Q), e4m3.ones()
     else:
         Q, row_scales = e4m3.in_fp16(Q)
     O = fragments.zeros(cfg.width_v + 8)  # the last 8 columns sum the rows of the quantized P
-    softmax = forward.start_on_e4m3(problem, work, row_scales)
+    softmax = forward.start_on_e4m3(work, row_scales)
 
-    for step in cutlass.range(work.team, work.keys.count, work.teams, unroll=1):
-        K, V = cache.wait(channel, step)
+    for step in cutlass.range(work.team, tile.keys.count, work.teams, unroll=1):
+        K, V = work.wait(step)
         S = fragments.zeros(cfg.tile_k)
         for b in cutlass.range_constexpr(len(K)):
             if cutlass.const_expr(cfg.has("quantize_q")):
@@ -63,14 +56,13 @@ def consume(cfg: Config, problem: Serving, work: Work, channel: Channel) -> None
                 e4m3.add_QK(columns_from(S, BLOCK * b, BLOCK), Q, K[b])
         fragments.scale_rows(S, row_scales)
 
-        softmax.step(S, work.mask, work.row, work.keys.start(step))
+        softmax.step(S, tile.mask, row, tile.keys.start(step))
         softmax.rescale(O)
 
         mx.add_PV(cfg, O, mx.quantize(S), V)
-        channel.release(step, after_loads=True)
+        work.release(step)
 
-    fp8.in_order(O)
-    forward.store(problem, work, softmax, _reweighted(O, softmax), run=4)
+    forward.store(work, softmax, _reweighted(O, softmax), run=4)
 
 
 @cute.jit

@@ -16,16 +16,19 @@ def forward(spec: Spec) -> Config:
 def e4m3(spec: Spec) -> Config:
     """Tiles for an e4m3 cache. A row in shared memory is at least the swizzle's 128 bytes."""
     cfg = Config(spec, tile_q=64, tile_k=64, slots=4, rescale_threshold=8)
-    return _fitted(cfg, key_bytes=2 * max(cfg.width, 128))
+    return _fitted(cfg, key_bytes=_e4m3_key_bytes(cfg))
 
 
 def widened(spec: Spec) -> Config:
     """The tiles of `sm120_fwd_fp8`. Widening takes registers, so they are short: 16 or 32 keys."""
     # P is kept near the top of fp16, whose range ends at 2 ** -24 where bf16's goes on.
     cfg = replace(e4m3(spec), rescale_threshold=3, lift=11)
-    if spec.head_dim == 256:
-        return replace(cfg, tile_k=16)
-    return replace(cfg, tile_k=32, slots=8)
+    tile_k = 32 if max(cfg.width, cfg.width_v) <= 128 else 16
+    return replace(cfg, tile_k=tile_k, slots=8)
+
+
+def _e4m3_key_bytes(cfg: Config) -> int:
+    return sum(-(-width // 128) * 128 for width in (cfg.width, cfg.width_v))
 
 
 def _fitted(cfg: Config, key_bytes: int) -> Config:

@@ -1,126 +1,106 @@
-"""The serving stages' tile scheduler: PackGQA and split-KV share a call among CTAs and warps.
+"""How a CTA's four consumer warps share a work tile.
 
-A decode step has one query for each head, and an MMA wants 16 rows. So PackGQA puts the heads of a
-GQA group in one tile: row `i` is token `i // group` of head `i % group`. K and V are then read
-once.
+A tile has room for 64 rows, 16 for each warp, but a decode step fills only a few. So if the rows
+fit in one warp or two, the warps form four *teams* or two. The teams take the key tiles in turn,
+and merge their results at the end, through rows of the scratch that the CTA keeps for that.
 
-That leaves few tiles, each with many keys. So split-KV shares out the keys too, in two ways:
-
-    splits    several CTAs take one tile of queries, each with a run of its keys
-    teams     if the tile has only 16 or 32 rows, a CTA's four warps share out its key tiles
-
-Each such *part* gives an O and an LSE of its own, and `features.split_kv` merges them.
+    barrier    who arrives          who waits     what becomes safe
+    done       each consumer warp   all of them   overwriting the kept rows; another team's slots
+    stored     each consumer warp   all of them   reading the other teams' rows
 """
 
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Boolean, Int32, cute
+from cutlass import Int32, cute
 
 from flash_ladder.common.config import Config
-from flash_ladder.common.mask import BlockRange, Mask
-from flash_ladder.common.seqlens import SeqlenInfo
-from flash_ladder.features.split_kv import Serving
-from flash_ladder.features.varlen import VarlenSeqlens
-from flash_ladder.hardware import fragments
+from flash_ladder.features.serving import Serving
+from flash_ladder.features.split_kv import Partial, Stored
+from flash_ladder.features.split_tile import SplitTile, TileRing
+from flash_ladder.hardware import fragments, mbarrier
+from flash_ladder.hardware.channel import Channel
 from flash_ladder.hardware.fragments import WARP_ROWS
-from flash_ladder.hardware.scalars import quotient
+from flash_ladder.hardware.scalars import select
+from flash_ladder.hardware.smem import rows_of
 
 CONSUMERS = 4
-
-
-@dataclass(frozen=True)
-class PackGqaMask(Mask):
-    """The mask of a packed tile, in which each token has `group` rows, one for each head."""
-
-    group: Int32 = 1
-
-    def first(self, row: Int32) -> Int32:
-        return super().first(row // self.group)
-
-    def last(self, row: Int32) -> Int32:
-        return super().last(row // self.group)
-
-
-@dataclass(frozen=True)
-class PackGqaSeqlens(VarlenSeqlens):
-    """The queries' sequences, cut into tiles as if each token were `group` rows."""
-
-    group: Int32
-
-    def tiles(self, size: Int32) -> tuple[Int32, Int32]:
-        tokens = super().tiles(1)[1] - self.batch
-        return Int32(1), tokens * self.group // size + self.batch
-
-    def _first_place(self, sequence: Int32, size: Int32, spare: int) -> Int32:
-        return quotient(super()._first_place(sequence, 1, 0) * self.group, size) + spare * sequence
+BLOCK = WARP_ROWS  # keys
 
 
 @dataclass(frozen=True)
 class Work:
-    """One warp's work: 16 packed rows, against every `teams`-th tile of its CTA's keys."""
+    """One warp's part of a work tile: 16 packed rows, against every `teams`-th tile of keys."""
 
-    sequence: Int32
-    head_kv: Int32
-    q: SeqlenInfo
-    k: SeqlenInfo
-    mask: PackGqaMask
-    keys: BlockRange
-    """The block range of the CTA's split, which may be empty."""
-    exists: Boolean
-    """False for all warps of a CTA whose tile lies past the end of its sequence."""
-    row: Int32
-    team: Int32
-    teams: Int32
-    part: Int32
+    cfg: cutlass.Constexpr[Config]
+    problem: Serving
+    ring: TileRing
+    channel: Channel
+    t: Int32
+    n: Int32
+    """How many work tiles, and how many key tiles, came before this one."""
+    halvings: Int32
+    """There are `2 ** halvings` teams."""
 
     @staticmethod
-    def ctas(cfg: Config, problem: Serving) -> Int32:
-        _, places = _rows(problem).tiles(cfg.tile_q // problem.parts.teams)
-        return places * problem.parts.splits * problem.forward.shape.heads_kv
+    def of(cfg: Config, ring: TileRing, channel: Channel, t: Int32, n: Int32) -> "Work":
+        # A team that shared a slot would miss some of its laps, and mistake one for another.
+        assert cfg.slots % CONSUMERS == 0
+        problem, tile = ring.problem, ring.tile(t)
+        rows = tile.rows - tile.row
+        halvings = Int32(rows <= WARP_ROWS) + Int32(rows <= 2 * WARP_ROWS)
+        # Teams split the keys too, so there are none where a row's bits must not follow the batch.
+        may_split = (problem.grid.longest_line > 0) & (not cfg.has("batch_invariant"))
+        return Work(cfg, problem, ring, channel, t, n, select(may_split, halvings, Int32(0)))
 
-    @staticmethod
-    def mine(cfg: Config, problem: Serving) -> "Work":
-        """This warp's work.
+    @property
+    def tile(self) -> SplitTile:
+        return self.ring.tile(self.t)
 
-        Neighbouring CTAs take the KV heads of the same pages. Late tiles, the longest, go first.
-        """
-        shape, parts, rows = problem.forward.shape, problem.parts, _rows(problem)
-        work_id = cute.arch.grid_dim()[0] - 1 - cute.arch.block_idx()[0]
-        rest, head_kv = work_id // shape.heads_kv, work_id % shape.heads_kv
-        place, split = rest // parts.splits, rest % parts.splits
-        height = cfg.tile_q // parts.teams
-        sequence, index = rows.locate(0, place, height)
+    @property
+    def teams(self) -> Int32:
+        return 1 << self.halvings
 
-        q, k = shape.queries.info(sequence), shape.keys.info(sequence)
-        plain = shape.window.over(q.length, k.length)
-        mask = PackGqaMask(plain.low, plain.high, plain.columns, group=rows.group)
-        keys = _split(mask.block_range(index * height, height, cfg.tile_k), problem, split)
+    @property
+    def team(self) -> Int32:
+        return cute.arch.warp_idx() & self.teams - 1
 
-        row_block, team = cute.arch.warp_idx() // parts.teams, cute.arch.warp_idx() % parts.teams
-        exists = index * height < q.length * rows.group
-        row, part = index * height + WARP_ROWS * row_block, split * parts.teams + team
-        return Work(sequence, head_kv, q, k, mask, keys, exists, row, team, parts.teams, part)
+    @property
+    def row(self) -> Int32:
+        return self.tile.row + WARP_ROWS * (cute.arch.warp_idx() >> self.halvings)
 
-    def token_and_head(self, r: int) -> tuple[Int32, Int32]:
-        """The token and the head of this thread's r-th row."""
-        row, group = self.row + fragments.row(r), self.mask.group
-        return row // group, self.head_kv * group + row % group
+    def wait(self, step: Int32) -> list[list[cute.Tensor]]:
+        """Wait for that step's tiles, and return the 16-key blocks of K and those of V."""
+        return [
+            [rows_of(tile, BLOCK, b) for b in range(self.cfg.tile_k // BLOCK)]
+            for tile in self.channel.wait_all(self.n + step)
+        ]
+
+    def release(self, step: Int32) -> None:
+        """Release that step's slot, for this warp and for those of the other teams."""
+        if not self.cfg.has("gather"):
+            cute.arch.fence_view_async_shared()  # keeps TMA's refill behind our loads
+        mbarrier.arrive(self.channel.empty + self.channel.slot(self.n + step), self.teams)
+
+    @cute.jit
+    def merge_teams(self, rows: list[Partial]) -> None:
+        """Every consumer warp: leave the merged results of all the teams with the first."""
+        warp = cute.arch.warp_idx()
+        _meet()
+        if self.teams > 1:
+            for r in cutlass.range_constexpr(2):
+                rows[r].store(self._kept(warp, r))
+            _meet()
+            for r in cutlass.range_constexpr(2):
+                rows[r].clear()  # merging into the old registers would spill
+                is_needed = (self.team == 0) & (self.row + 8 * r < self.tile.rows)
+                for other in cutlass.range(self.teams if is_needed else Int32(0), unroll=1):
+                    rows[r].become(rows[r], rows[r].at(self._kept(warp + other, r)))
+
+    def _kept(self, warp: Int32, r: int) -> Stored:
+        first = cute.arch.block_idx()[0] * self.problem.scratch.kept_rows
+        return Stored.of_lane(self.problem, first + WARP_ROWS * warp + fragments.row(r), run=2)
 
 
-def _rows(problem: Serving) -> PackGqaSeqlens:
-    shape = problem.forward.shape
-    return PackGqaSeqlens(**vars(shape.queries), group=shape.heads // shape.heads_kv)
-
-
-def _split(keys: BlockRange, problem: Serving, split: Int32) -> BlockRange:
-    """The part of a block range that one split takes.
-
-    The host sized the grid for a full cache. How many splits get any keys depends on the real
-    length.
-    """
-    used = cutlass.max(
-        cutlass.min(keys.count // problem.parts.least_steps, problem.parts.splits), 1
-    )
-    begin, end = (keys.count * cutlass.min(s, used) // used for s in (split, split + 1))
-    return BlockRange(keys.last - begin, end - begin, keys.size)
+def _meet() -> None:
+    cute.arch.barrier(barrier_id=1, number_of_threads=32 * CONSUMERS)

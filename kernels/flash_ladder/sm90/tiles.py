@@ -49,6 +49,17 @@ def forward(spec: Spec) -> Config:
     return replace(cfg, tile_k=96 if widest == 192 and not spec.mods else 64)
 
 
+def serving(spec: Spec) -> Config:
+    """Reading a cache at full speed takes many bytes in flight, so K and V fill the room left."""
+    cfg = Config(spec, tile_q=128, tile_k=128, rescale_threshold=8)
+    if max(cfg.width, cfg.width_v) > 128:
+        cfg = replace(cfg, tile_k=64)
+    room = 224 * 1024 - 2 * cfg.tile_q * cfg.width
+    slots = room // (2 * cfg.tile_k * (cfg.width + cfg.width_v))
+    has_registers = cfg.width + cfg.width_v <= 256 and not spec.mods
+    return replace(cfg, slots=slots, resident_in_registers=has_registers)
+
+
 def e4m3(spec: Spec) -> Config:
     """Three consumer warpgroups where registers allow, since none overlaps its own GEMMs."""
     tile_q, resident_slots = (192, 2) if spec.head_dim <= 128 else (128, 1)

@@ -5,7 +5,7 @@ import itertools
 import re
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,14 @@ from rich.table import Table
 from torch import Tensor
 
 from flash_ladder import api, ladder
-from flash_ladder.tools import fa4, grid, machine, peers, results, timing
+from flash_ladder.tools import fa3, fa4, grid, machine, peers, results, timing
 from flash_ladder.tools.timing import Contender
 from flash_ladder.tools.workload import Inputs, Workload, stage_argument
 
 Rates = dict[str, float]
 """TFLOP/s on one case, by stage or peer."""
+INVARIANT = ", batch_invariant"
+"""Follows a stage's name, for its rate with that option."""
 
 
 def measure(workload: Workload, stages: Sequence[ladder.Stage], seed: int = 0) -> dict[str, float]:
@@ -34,6 +36,9 @@ def measure(workload: Workload, stages: Sequence[ladder.Stage], seed: int = 0) -
         return Contender.of(attend_with(named, inputs.traced().options), inputs, backward)
 
     everyone = {stage.name: contender(stage, inputs) for stage in stages}
+    if grid.group_of(workload.name) == "serve":
+        invariant = replace(inputs, options=inputs.options | {"batch_invariant": True})
+        everyone |= {stage.name + INVARIANT: contender(stage, invariant) for stage in stages}
     if workload.e4m3:
         workload, inputs = workload.widened(inputs)
         parents = {ladder.STAGES[stage.parent] for stage in stages if stage.parent}
@@ -119,8 +124,9 @@ def main(args: argparse.Namespace) -> int:
             f"--only {args.only!r} picks just some"
         )
     errors = Console(stderr=True)
-    if fa4.version() is None:
-        errors.print("FlashAttention-4 is not installed, so it is left out.")
+    for name, is_here in (("fa3", fa3.module_name()), ("fa4", fa4.version())):
+        if not is_here:
+            errors.print(f"{peers.NAMES[name]} is not installed, so it is left out.")
 
     records: dict[ladder.Stage, results.Record] = {}
     for backward in sorted({stage.is_backward for stage in stages}):
@@ -153,7 +159,7 @@ def save(folder: Path, stages: Sequence[ladder.Stage], by_case: dict[str, Rates]
 
 def _record(stage: ladder.Stage, by_case: dict[str, Rates]) -> results.Record:
     """A stage's figures, with those of its parent and its peers from the same run."""
-    kept = {stage.name, stage.parent, *peers.ALL_NAMES}
+    kept = {stage.name, stage.name + INVARIANT, stage.parent, *peers.ALL_NAMES}
     tflops = {
         case: {name: float(f"{rate:.4g}") for name, rate in rates.items() if name in kept}
         for case, rates in by_case.items()

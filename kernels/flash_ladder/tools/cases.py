@@ -241,14 +241,14 @@ def _mods() -> Cases:
 
 
 def _caches(dim: int) -> Cases:
-    """Pages, splits and teams. Unused memory holds NaN, and unused table entries are wild."""
+    """Pages and teams. Unused memory holds NaN, and unused table entries are wild."""
     used = (0, 1, 15, 16, 17, 129, 1000, 2048)
     base = Case(1, used, heads=8, group=4, dim=dim, inputs="peaked", layout="paged")
     base = replace(base, unused="nan", wild_table=True)
     causal = replace(base, causal=True)
-    for size in (16, 32, 128, 2048):
+    for size in (1, 5, 16, 32, 48, 128, 2048):
         yield _vary(f"pages-of-{size}", base, page_size=size)
-    for splits in (1, 2, 7, 128):
+    for splits in (1, 7):
         options = {"num_splits": splits}
         yield ParityCase(f"{splits}-splits", replace(causal, len_q=3), options=options)
     for queries, heads in ((1, 2), (1, 14), (5, 6), (2, 32), (19, 14), (1, 142), (300, 4)):
@@ -266,6 +266,42 @@ def _caches(dim: int) -> Cases:
         yield ParityCase("paged-sink", with_sink, options={"num_splits": 5})
         yield _in_fp16(_vary("paged-fp16", base))
     yield _vary("long-flat", _long_flat(dim), layout="paged", page_size=128)
+
+
+def _batches(dim: int) -> Cases:
+    """What a server sends: the scheduler's line, its queue, and both, by TMA and by row gather."""
+    base = Case(1, 1, heads=8, group=4, dim=dim, inputs="peaked", layout="paged", causal=True)
+    base = replace(base, unused="nan", wild_table=True, page_size=16)
+    packed = replace(base, layout="packed_paged", spare=3)
+    mixed = replace(packed, len_q=(1, 900, 4, 0, 1, 70), len_k=(5000, 1100, 333, 50, 1, 3000))
+    recipes = {
+        "one-long": replace(base, len_k=(30000, 70, 0, 700, 129), heads=16),
+        "chunk-on-prefix": replace(base, batch=1, len_q=100, len_k=9000, heads=3, group=3),
+        "mixed": mixed,
+        "mixed-pages-of-3": replace(mixed, page_size=3),
+        "mixed-window": replace(mixed, window=(1500, 0), evicted=True, page_size=1),
+        "many-prompts": replace(packed, len_q=(2100, 40, 1300), len_k=(2100, 1040, 1300), heads=32),
+    }
+    for name, recipe in recipes.items():
+        yield ParityCase(name, recipe)
+        if dim == 128:
+            yield ParityCase(f"invariant-{name}", recipe, options={"batch_invariant": True})
+
+
+def _rare_batches() -> Cases:
+    base = Case(3, (2500, 0, 300, 17), heads=4, group=2, inputs="peaked", layout="paged")
+    base = replace(base, unused="nan", causal=True, page_size=16)
+    yield _vary("2100-sequences", base, len_q=1, len_k=tuple(i * 37 % 200 for i in range(2100)))
+    yield _vary("paged-huge-scores", base, inputs="huge")
+    invariant = {"batch_invariant": True}
+    yield ParityCase("invariant-sink", replace(base, sink=SINK), options=invariant)
+    for dim, dim_v in ((96, 96), (192, 128), (16, 240)):
+        for size in (16, 7):
+            yield _vary(
+                f"d{dim}v{dim_v}-pages-of-{size}", base, dim=dim, dim_v=dim_v, page_size=size
+            )
+    for make in (modded.alibi, modded.sloped):
+        yield ParityCase(f"paged-{make.__name__}", replace(base, dim=128), mods=make)
 
 
 def _long_flat(dim: int) -> Case:
@@ -293,6 +329,7 @@ def _e4m3_cache() -> Cases:
         return replace(case, name=f"{prefix}-{case.name}", recipe=recipe, options=options)
 
     yield from map(narrow, _by_dim(_tile_edges, *_LONGER, _caches))
+    yield from map(narrow, (*_by_dim(_batches, dims=[128]), *_rare_batches()))
     views = (*_usual_views(64), *_odd_views(64))
     yield from (narrow(case) for case in views if case.name != "fused")  # that takes one dtype
     yield from map(narrow, (*_varlen(), _in_fp16(_everything())))
@@ -341,7 +378,8 @@ FOR_KERNELS = (
     *_sinks(),
     *_varlen(),
     *_varlen_in_16_bits(),
-    *_by_dim(_caches),
+    *_by_dim(_caches, _batches),
+    *_rare_batches(),
     *_e4m3_cache(),
     *_varlen_groups(),
     *_mods(),

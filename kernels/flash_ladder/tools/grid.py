@@ -4,6 +4,7 @@ The dense ones hold 16,384 tokens of width 2,048, as in the FlashAttention-2 and
 """
 
 import itertools
+import math
 import random
 from dataclasses import replace
 from typing import Any
@@ -18,7 +19,7 @@ TOKENS, WIDTH = 16384, 2048
 
 HEADLINE_GROUPS = ("dense", "gqa")
 """The groups that a stage's geometric means are taken over."""
-MODEL_GROUPS = ("train", "same_bits")
+MODEL_GROUPS = ("train", "same_bits", "serve")
 """Real models' shapes. Their figures are recorded in a file of their own."""
 
 
@@ -129,6 +130,42 @@ _SAME_BITS = tuple(
     )
 )
 
+
+def _served(
+    name: str,
+    queries: int | tuple[int, ...],
+    keys: tuple[int, ...],
+    heads: tuple[int, int],
+    dim: int,
+    page_size: int,
+) -> Workload:
+    options: dict[str, Any] = {"causal": True, "seqused_k": list(keys)}
+    if not isinstance(queries, int):
+        offsets = [0, *itertools.accumulate(queries)]
+        options |= {"cu_seqlens_q": offsets, "max_seqlen_q": max(queries)}
+        queries = offsets[-1]
+    sizes = len(keys), queries, math.ceil(max(keys) / page_size) * page_size, *heads, dim
+    return Workload(f"serve-{name}", *sizes, options=options, page_size=page_size)
+
+
+_CHAT = _lognormal(64, 7.3, 1, 32768)
+_SERVED = (
+    _served("chat-page1", 1, _CHAT, (32, 8), 128, 1),
+    _served("chat-page16", 1, _CHAT, (32, 8), 128, 16),
+    _served("one-long-many-short", 1, (100000, *[700] * 31), (32, 8), 128, 64),
+    _served("short-contexts", 1, (400,) * 256, (32, 8), 128, 16),
+    _served("single-user", 1, (2000,), (32, 8), 128, 16),
+    _served("tp8-one-kv-head", 1, (6000,) * 32, (8, 1), 128, 16),
+    _served("speculative", 4, (5000,) * 32, (64, 8), 128, 16),
+    _served("gptoss-d64", 1, _CHAT, (64, 8), 64, 16),
+    _served("gemma-d256", 1, (3000,) * 48, (16, 8), 256, 16),
+    _served("mixed-batch", (1024, *[1] * 63), (9000, *_CHAT[1:]), (32, 8), 128, 16),
+    _served("chunk-on-long-prefix", 256, (60000,), (8, 1), 128, 64),
+    _served("prefill-page1", 2048, (6000,) * 2, (32, 8), 128, 1),
+    _served("prefill-page16", 4096, (4096,) * 2, (32, 8), 128, 16),
+)
+"""One layer's attention in a step of a server."""
+
 GRID = (
     *_DENSE.values(),
     _case("gqa", 2, (8192, 8192), (32, 8), 128, "causal"),
@@ -137,6 +174,7 @@ GRID = (
     *_MODELS,
     *_SAME_BITS,
     *_DECODE,
+    *_SERVED,
     *_UNTUNED,
     _variant("alibi", _DENSE[128, "causal", 4096], mods=modded.alibi),
     _variant(
@@ -175,9 +213,13 @@ def is_model(case: Workload) -> bool:
 
 
 def is_timed_on(stage: ladder.Stage, case: Workload) -> bool:
-    """The models' shapes are only for the top stages, and for those that give the same bits."""
+    """The models' shapes are only for the stages that a plain call would get on some card."""
+    if stage.serves and not case.page_size:
+        return False
+    if group_of(case.name) == "serve":
+        return stage.serves and case.accepted_by(stage)
     gives_same_bits = group_of(case.name) == "same_bits" and stage.splits_queries
-    if is_model(case) and (stage.serves or not (stage.top or gives_same_bits)):
+    if is_model(case) and not (stage.top or gives_same_bits):
         return False
     return case.accepted_by(stage)
 

@@ -1,4 +1,4 @@
-"""What we are timed beside: FlashAttention-4, cuDNN and FlashAttention-2, or FlexAttention."""
+"""What we are timed beside: FlashAttention-2, -3 and -4 and cuDNN, or FlexAttention."""
 
 import functools
 import warnings
@@ -11,11 +11,16 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from flash_ladder.tools import fa4
+from flash_ladder.tools import fa3, fa4
 from flash_ladder.tools.timing import Contender
 from flash_ladder.tools.workload import KERNELS_ONLY, Inputs, Workload
 
-NAMES = {"fa4": "FlashAttention-4", "cudnn": "cuDNN", "fa2": "FlashAttention-2"}
+NAMES = {
+    "fa4": "FlashAttention-4",
+    "fa3": "FlashAttention-3",
+    "cudnn": "cuDNN",
+    "fa2": "FlashAttention-2",
+}
 
 ALL_NAMES = NAMES | {"flex": "FlexAttention"}
 
@@ -28,13 +33,15 @@ def contenders(workload: Workload, inputs: Inputs, backward: bool) -> dict[str, 
         return {}
     if workload.mods:
         return {"flex": Contender.of(_flex(workload, inputs), inputs, backward)}
+    inputs = _unpaged(inputs)
     found = {"fa4": fa4.contender(workload, inputs, backward)}
-    if _sdpa_expresses(workload):
+    found["fa3"] = None if backward else fa3.contender(inputs)
+    if plain := _for_sdpa(workload, inputs):
         for name, back_end in BACK_ENDS.items():
-            attend = functools.partial(sdpa, back_end, inputs.options)
+            attend = functools.partial(sdpa, back_end, plain.options)
             try:
                 with warnings.catch_warnings(action="ignore"):
-                    found[name] = Contender.of(attend, _unpaged(inputs), backward)
+                    found[name] = Contender.of(attend, plain, backward)
             except RuntimeError as error:
                 if "No available kernel" not in str(error):
                     raise
@@ -59,19 +66,27 @@ def _flex(workload: Workload, inputs: Inputs) -> Callable[..., Tensor]:
     return attend
 
 
-def _sdpa_expresses(workload: Workload) -> bool:
-    """Its fused back ends have few options, and their causal mask is top left."""
-    plain = workload.options.keys() <= {"causal", "align", "scale"}
-    same_diagonal = workload.seqlen_q == workload.seqlen_k or not workload.mask.bottom_right
-    return plain and (same_diagonal or not workload.options.get("causal"))
+def _for_sdpa(workload: Workload, inputs: Inputs) -> Inputs | None:
+    """The call in SDPA's terms, if any will do: it has no lengths, and a top left diagonal."""
+    options, (q, k, v) = dict(inputs.options), inputs.qkv
+    if "seqused_k" in options and len(lengths := options["seqused_k"].unique()) == 1:
+        del options["seqused_k"]
+        k, v = k[:, : int(lengths)], v[:, : int(lengths)]
+    if options.get("causal") and workload.mask.bottom_right and q.shape[1] != k.shape[1]:
+        if q.shape[1] > 1:
+            return None
+        del options["causal"]  # one query sees every key
+    is_plain = options.keys() <= {"causal", "align", "scale"}
+    return replace(inputs, k=k, v=v, options=options) if is_plain else None
 
 
 def _unpaged(inputs: Inputs) -> Inputs:
-    """SDPA has no pages, so it gets them gathered beforehand, for free."""
-    if (table := inputs.options.get("page_table")) is None:
+    """The peers get a cache's pages gathered beforehand, for free."""
+    options = dict(inputs.options)
+    if (table := options.pop("page_table", None)) is None:
         return inputs
     k, v = (cache[table.long()].flatten(1, 2) for cache in (inputs.k, inputs.v))
-    return replace(inputs, k=k, v=v)
+    return replace(inputs, k=k, v=v, options=options)
 
 
 def sdpa(back_end: SDPBackend, options: dict[str, Any], q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -31,6 +31,7 @@ def workloads(spec: Spec) -> list[Workload]:
         "any_scale": {"scale": -0.1},
         "softcap": {"softcap": 5.0},
         "sink": {"sink": [-1.0, 0.0, 1.0, 5.0]},
+        "batch_invariant": {"batch_invariant": True},
         "varlen": {"seqused_q": [333, 70], "seqused_k": [129, 640]},
     }
     options = {name: v for trait in spec.traits for name, v in by_trait.get(trait, {}).items()}
@@ -40,8 +41,11 @@ def workloads(spec: Spec) -> list[Workload]:
     causal = replace(full, name="causal", options=options | {"causal": True})
     if not ladder.STAGES[spec.kernel].serves:
         return [full, causal]
-    paged = options | {"seqused_k": [129, 640], "num_splits": 3}
-    return [full, causal, replace(full, name="decode", seqlen_q=1, page_size=16, options=paged)]
+    paged = options | {"seqused_k": [129, 640]}
+    decode = replace(full, name="decode", seqlen_q=1, page_size=16, options=paged)
+    if "gather" in spec.traits:  # which a card with TMA takes only for such pages
+        return [replace(each, page_size=10) for each in (full, causal, decode)]
+    return [full, causal, decode]
 
 
 def compare(stage: ladder.Stage, inputs: Inputs) -> flash_oracle.Comparison:

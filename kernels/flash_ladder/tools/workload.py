@@ -22,7 +22,7 @@ from flash_oracle.precision import E4M3
 FOR_CHECKING: dict[str, Any] = {"deterministic": False, "stand_in": True}
 """Options that make the named stage itself run, wherever it can."""
 
-KERNELS_ONLY = ("num_splits", "quantize_q")
+KERNELS_ONLY = ("num_splits", "batch_invariant", "quantize_q")
 
 
 @dataclass(frozen=True)

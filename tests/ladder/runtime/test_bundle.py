@@ -75,7 +75,7 @@ def test_a_spec_without_mods_opens(tmp_path):
 
 def test_the_conformance_suites_kernels_can_be_listed():
     specs = bundling.for_conformance((9, 0))
-    assert {"sm90_fwd", "sm90_bwd", "sm120_fwd"} <= {spec.kernel for spec in specs}
+    assert {"sm90_fwd", "sm90_bwd", "sm90_fwd_serving"} <= {spec.kernel for spec in specs}
     assert any(spec.mods for spec in specs)
 
 

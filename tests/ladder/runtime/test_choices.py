@@ -93,7 +93,7 @@ def test_only_a_kernel_with_no_extra_tensors_gets_a_shortcut(
     monkeypatch.setattr(loader, "kernel", lambda spec: None)
     q, (tables, options) = torch.empty(1, 9, 2, 64, dtype=dtype), parse(None, {})
     call = Launcher(plan.make(q, q, q, tables, options, False), q, q, q, tables)
-    shortcuts.remember("key", call, options, (q, q, q), (q, q))
+    shortcuts.remember("key", call, options, {}, (q, q, q), (q, q))
     assert ("key" in shortcuts._known) == is_kept
 
 

@@ -33,7 +33,7 @@ def own_verdicts(monkeypatch, tmp_path):
 def pick(own_verdicts, monkeypatch):
     """Plans a call on a card whose checks end as told. Gives the stages, checks and warnings."""
 
-    def call(card=(10, 0), stage=None, **outcomes):
+    def call(card=(10, 0), stage=None, options=(), **outcomes):
         checked = []
 
         def check(spec, device):
@@ -45,7 +45,7 @@ def pick(own_verdicts, monkeypatch):
         new_process()
         qkv = Workload("").inputs("meta").qkv
         with warnings.catch_warnings(record=True, action="always") as caught:
-            planned = plan.get(*qkv, *parse(stage, {}), backward=True)
+            planned = plan.get(*qkv, *parse(stage, dict(options)), backward=True)
         said = [str(warning.message) for warning in caught]
         return [planned.forward.kernel, planned.backward.kernel], checked, said
 
@@ -63,6 +63,12 @@ def test_hopper_and_a_named_stage_are_not_checked(pick, card, stage):
     assert pick(card, stage)[1:] == ([], [])
 
 
+def test_a_stage_that_has_run_nowhere_is_checked_on_hopper_too(pick):
+    invariant = {"batch_invariant": True}
+    stages, checked, _ = pick((9, 0), options=invariant, sm90_fwd_serving=FAILS)
+    assert (stages[0], checked) == ("sm120_fwd", ["sm90_fwd_serving", "sm120_fwd"])
+
+
 def test_a_failure_is_said_remembered_and_passed_over(pick):
     for checks in (["sm100_fwd", "sm100_bwd", "sm80_bwd"], []):
         stages, checked, (said,) = pick(sm100_bwd=FAILS)
@@ -72,7 +78,7 @@ def test_a_failure_is_said_remembered_and_passed_over(pick):
 
 def test_with_nothing_to_fall_back_on_the_call_is_refused(pick):
     with pytest.raises(KernelUnavailableError, match=r"sm80_fwd-sm_86.*out is wrong"):
-        pick((8, 6), sm80_fwd=FAILS)
+        pick((8, 6), sm80_fwd=FAILS, sm120_fwd=FAILS)
 
 
 def test_a_check_that_cannot_start_is_no_verdict(pick):
@@ -90,7 +96,9 @@ def test_the_parity_suite_stands_for_the_check_until_the_source_changes(pick, mo
     assert pick()[1] == ["sm100_fwd", "sm100_bwd"]
 
 
-@pytest.mark.parametrize("name", ["sm80_fwd", "sm80_bwd_split", "sm100_bwd", "sm120_fwd_fp8"])
+@pytest.mark.parametrize(
+    "name", ["sm80_fwd", "sm80_bwd_split", "sm100_bwd", "sm120_fwd_fp8", "sm90_fwd_serving"]
+)
 def test_the_check_runs_the_very_kernel_that_it_is_asked_about(name):
     stage = ladder.STAGES[name]
     card = cards.capability_of(stage.arch)

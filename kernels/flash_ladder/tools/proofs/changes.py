@@ -14,13 +14,15 @@ from typing import Any
 from unittest import mock
 
 import cutlass
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from flash_ladder.common.mask import Mask
 from flash_ladder.common.softmax import Scores, Softmax, exp2
 from flash_ladder.compiling import compiler
 from flash_ladder.features.score_mod import Mods
-from flash_ladder.hardware import fragments, tma
+from flash_ladder.features.split_kv import Cut
+from flash_ladder.hardware import fragments, mbarrier, row_gather, tma, warp_scan
+from flash_ladder.runtime import serving
 from flash_ladder.sm80.loads import Loader
 from flash_ladder.sm100 import tmem_map
 from flash_ladder.sm100.signals import Signal
@@ -60,6 +62,20 @@ def _store_plainly(buffer: cute.Tensor, address: Int64, count: int) -> None:
     cute.autovec_copy(registers, cute.make_tensor(first, buffer.layout)[lane, None])
 
 
+@cute.jit
+def _copy_plainly(source: Int64, target: Int32, exists: Boolean) -> None:
+    held, spaces = cute.make_rmem_tensor(8, cutlass.BFloat16), cutlass.AddressSpace
+    held.fill(0.0)
+    if exists:
+        cute.autovec_copy(_like(held, source, spaces.gmem), held)
+    cute.autovec_copy(held, _like(held, target, spaces.smem))
+
+
+def _like(held: cute.Tensor, address: Int32 | Int64, space: Any) -> cute.Tensor:
+    first = cute.make_ptr(held.element_type, address, space, assumed_align=16)
+    return cute.make_tensor(first, held.layout)
+
+
 def _start_from_zero(scores: Scores, start: Any = Softmax.start) -> Softmax:
     softmax = start(scores)
     softmax.row_max.fill(0.0)
@@ -97,6 +113,19 @@ def together(*changes: Change) -> Change:
 NO_REDUCE_ADD = instead(tma, "add", lambda *_: None)
 STORE_FOR_REDUCE_ADD = instead(tma, "add", _store_plainly)
 NO_ATOMICS = instead(cute.arch, "red", lambda *_, **__: None)
+# The same function, in instructions whose values the verifier can follow.
+BALLOT_BY_SHUFFLES = instead(
+    cute.arch, "vote_ballot_sync", lambda vote: warp_scan.total(Int32(vote) << cute.arch.lane_idx())
+)
+NO_CUTS = instead(Cut, "write", lambda *_: None)  # a formula accounts for every store
+NO_POLLING = instead(mbarrier, "wait", lambda at, phase, _: cute.arch.mbarrier_wait(at, phase))
+PLAIN_GATHER = together(
+    instead(serving, "has_odd_pages", lambda *_: True),  # smaller pages defeat the verifier
+    NO_POLLING,
+    instead(row_gather, "_copy", _copy_plainly),
+    instead(row_gather.GatherChannel, "close", lambda self: None),
+    instead(mbarrier, "arrive_after_copies", cute.arch.mbarrier_arrive),
+)
 NO_LOG2 = instead(cute.math, "log2", lambda x, **_: x)
 SIMPLER_SOFTMAX = together(NO_LOG2, instead(Softmax, "step", _simpler_step))
 ALWAYS_RESCALE = instead(cute.arch, "vote_any_sync", lambda _: True)

@@ -246,20 +246,27 @@ def _two_steps(stage: str, workload: Workload, remark: str = "") -> Claim:
 
 
 def _sm120() -> Iterator[Claim]:
-    """In the first, five steps go round the four slots."""
-    decode = replace(_problem(1, 320, seqused_k=[300]), heads=2, page_size=32)
+    """In the first, each CTA's steps go more than once round the slots."""
+    decode = replace(_problem(1, 640, seqused_k=[600]), heads=2, page_size=32)
     prefill = replace(_problem(20, 100, **_CAUSAL), heads=2)
-    split = replace(_problem(3, 100, num_splits=2), heads=2)
+    uneven = replace(_problem(10, 200, seqused_k=[30, 200]), batch=2, heads=2)
     for stage in ("sm120_fwd", "sm120_fwd_fp8", "sm120_fwd_mxfp8"):
         for workload, remark in (
-            (decode, "paged, four teams"),
+            (decode, "paged, four teams, two splits"),
             (prefill, "one team"),
-            (split, "two splits"),
+            (uneven, "two teams, two work tiles in a share"),
         ):
             workload = replace(workload, e4m3=stage != "sm120_fwd")
             yield _races(stage, workload, remark, quick=remark.startswith("paged"))
-    paged = replace(_problem(8, 128), heads=2, page_size=64, edit=_pages_reversed)
-    yield _two_steps("sm120_fwd", paged, "paged, two heads, ")
+    gathered = replace(_problem(1, 640, seqused_k=[600]), heads=2, page_size=5)
+    yield _races(
+        "sm120_fwd", gathered, "pages of 5, try_wait for polling", change=changes.NO_POLLING
+    )
+    paged = replace(_problem(17, 32), heads=2, page_size=16, edit=_pages_reversed)
+    readable = changes.with_tiles(64, 16), changes.BALLOT_BY_SHUFFLES, changes.NO_CUTS
+    for how, more in (("by TMA", []), ("gathered by plain loads", [changes.PLAIN_GATHER])):
+        values = _two_steps("sm120_fwd", paged, f"pages {how}, two heads, ")
+        yield replace(values, change=changes.together(values.change, *readable, *more))
 
 
 def _pages_reversed(x: Inputs) -> Inputs:

@@ -10,16 +10,18 @@ import torch
 from cutlass import cute
 
 from flash_ladder import cards, ladder
-from flash_ladder.abi import BackwardScalars
+from flash_ladder.abi import NAN_ROW_BYTES, NAN_ROW_OFFSET, BackwardScalars
 from flash_ladder.compiling import compiler, fake_tensors
 from flash_ladder.features import split_kv
 from flash_ladder.hardware.fragments import WARP_ROWS
+from flash_ladder.runtime import serving
 from flash_ladder.runtime.plan import Plan
 from flash_ladder.sm100.tmem_map import COLUMNS, LANES
 from flash_ladder.tools.proofs.baking import Buffer, Launch
 from flash_ladder.tools.workload import Workload
 
 _SM_COUNT = 132
+_SERVING_CTAS = 2  # enough to split a tile
 
 
 def of_stage(stage: ladder.Stage, workload: Workload, arch: str | None = None) -> Launch:
@@ -36,8 +38,8 @@ def of_stage(stage: ladder.Stage, workload: Workload, arch: str | None = None) -
             return fake_tensors.numbers(type(scalars), scalars._replace(**places))
 
         numbers = [in_dsl(plan.scalars._replace(sm_count=_SM_COUNT))]
-        if serving := plan.serving:
-            numbers.insert(0, in_dsl(serving.scalars(serving.parts(arch, _SM_COUNT))))
+        if plan.serving:
+            numbers.insert(0, in_dsl(_layout(plan).scalars))
         if plan.backward:
             numbers.insert(0, in_dsl(BackwardScalars()))
         passed: dict[str, Any] = {name: tensors.get(name) for name in arguments}
@@ -66,12 +68,13 @@ def _arguments(workload: Workload, plan: Plan) -> dict[str, Buffer | None]:
         dQ = {"dQ": accumulator, "unused": None} if plan.converts else {"unused": None, "dQ": q}
         return buffers | {"dO": out, "statistics": statistics, **dQ, "dK": k, "dV": v}
 
-    buffers |= {"O": out, "LSE": Buffer(torch.float32, (entries, heads, rows))}
-    if plan.serving:
-        heads *= plan.serving.parts(plan.forward.arch, _SM_COUNT).total
-        buffers["partial_O"] = Buffer(torch.float32, (entries, rows, heads, out.shape[-1]))
-        buffers["partial_LSE"] = Buffer(torch.float32, (entries, heads, rows))
-    return buffers
+    return buffers | {"O": out, "LSE": Buffer(torch.float32, (entries, heads, rows))}
+
+
+def _layout(plan: Plan) -> serving.Layout:
+    assert plan.serving is not None
+    cfg = compiler.configure(plan.forward)
+    return serving.for_tiles(plan.serving, plan.forward, cfg.tile_q, cfg.tile_k, _SERVING_CTAS)
 
 
 def _tables(workload: Workload, plan: Plan) -> dict[str, Buffer]:
@@ -82,6 +85,13 @@ def _tables(workload: Workload, plan: Plan) -> dict[str, Buffer]:
         for name, t in options.items()
         if isinstance(t, torch.Tensor)
     }
+    if plan.serving:
+        layout = _layout(plan)
+        cuts = layout.partials_offset // 4
+        tables["error_log"] = Buffer(torch.int32, ((NAN_ROW_OFFSET + NAN_ROW_BYTES) // 4,))
+        tables["counter"] = Buffer(torch.int32, (1,))
+        tables["cuts"] = Buffer(torch.int32, (cuts,))
+        tables["partials"] = Buffer(torch.float32, (max(layout.scratch_floats - cuts, 1),))
     if plan.tmem_slabs:
         tables["counter"] = Buffer(torch.float32, (plan.tmem_slabs, LANES, COLUMNS))
     return tables

@@ -1,0 +1,135 @@
+"""Load a tile whose every row has an address of its own, with one warp's `cp.async`.
+
+TMA copies boxes, and is slow if each is a single row. Here each lane works out the address of one
+row in 32. Then the warp copies four rows at a time, eight lanes to a row, and each lane gets its
+row's address by a shuffle. The tile ends up swizzled just as TMA would have left it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import cutlass
+from cutlass import Boolean, Int32, Int64, cute
+
+from flash_ladder.hardware import mbarrier, smem
+from flash_ladder.hardware.channel import Channel
+from flash_ladder.hardware.scalars import TileCoord, select
+
+_STRIP, _PIECE = 128, 16  # bytes: of a swizzled row, and of one lane's copy
+
+
+class Row(NamedTuple):
+    offset: Int64
+    """In bytes, from the tensor's first element."""
+    exists: Boolean
+    """If not, the row loads as zeros, and nothing is read."""
+
+    @staticmethod
+    def of(tensor: cute.Tensor, coord: TileCoord, exists: Boolean) -> "Row":
+        steps = (Int64(i) * tensor.stride[mode] for i, mode in zip(coord, (0, 2, 3), strict=True))
+        return Row(sum(steps) * (tensor.element_type.width // 8), exists)
+
+
+class Rows(Protocol):
+    """What `RowGather` takes in place of a tile coordinate."""
+
+    def row(self, tensor: cute.Tensor, block: int) -> Row:
+        """Where in the tensor this lane's row of the tile lies: row `32 * block + lane`."""
+
+
+@dataclass(frozen=True)
+class RowGather:
+    """Takes the place of a `TensorMap` in a `GatherChannel`."""
+
+    tensor: cute.Tensor
+    tile_shape: cutlass.Constexpr[tuple[int, int]]
+
+    def allocate(self, tiles: int) -> cute.Tensor:
+        dtype = self.tensor.element_type
+        return smem.allocate(dtype, smem.swizzled(dtype, (*self.tile_shape, tiles)))
+
+    def load(self, rows: Rows, buffer: cute.Tensor) -> None:
+        """One warp: start the copies of one tile."""
+        height, size = self.tile_shape[0], self.tensor.element_type.width // 8
+        row_bytes, lane = self.tensor.shape[1] * size, cute.arch.lane_idx()
+        down, across = lane >> 3, _PIECE * (lane & 7)
+        first = self.tensor.iterator.toint() + across
+        for top in range(0, height, 4):
+            if top % 32 == 0:
+                mine = rows.row(self.tensor, top // 32)
+                existing = cute.arch.vote_ballot_sync(mine.exists) >> down
+            source = first + cute.arch.shuffle_sync(mine.offset, top % 32 + down)
+            swizzled = across ^ _PIECE * (top % 8 + down)
+            target = buffer.iterator.toint() + _STRIP * (top + down) + swizzled
+            for start in range(0, self.tile_shape[1] * size, _STRIP):
+                exists = (existing & 1 << top % 32) != 0
+                if start + _STRIP > row_bytes:
+                    exists &= start + across < row_bytes
+                _copy(source + start, target + start * height, exists)
+
+
+def _copy(source: Int64, target: Int32, exists: Boolean) -> None:
+    """The last operand says how many of the 16 bytes to read. The rest are zeros."""
+    cute.arch.inline_ptx(
+        "cp.async.cg.shared.global.L2::128B [{$r0}], [{$r1}], 16, {$r2};",
+        read_only_args=[target, source, select(exists, Int32(_PIECE), Int32(0))],
+    )
+
+
+@dataclass(frozen=True)
+class GatherChannel(Channel):
+    """A channel that `cp.async` fills. Each producer lane arrives when its copies have landed."""
+
+    polls: ClassVar[bool] = False
+
+    @classmethod
+    def open_all(cls, *streams: tuple[Sequence[Any], int], consumer_warps: int) -> list[Any]:
+        barriers = [
+            (mbarrier.allocate(slots, 32), mbarrier.allocate(slots, consumer_warps))
+            for _, slots in streams
+        ]
+        channels = [
+            cls(tuple(sources), slots, tuple(each.allocate(slots) for each in sources), *pair)
+            for (sources, slots), pair in zip(streams, barriers, strict=True)
+        ]
+        cute.arch.sync_threads()
+        return channels
+
+    def acquire(self, n: Int32 | int) -> None:
+        self._wait(self.empty, n, self._phase(n) ^ 1)
+
+    def fill(self, n: Int32 | int, *coords: Any) -> None:
+        sources: Sequence[Any] = self.sources
+        for source, rows, tile in zip(sources, coords, self.tiles(n), strict=True):
+            source.load(rows, tile)
+        mbarrier.arrive_after_copies(self.full + self.slot(n))
+
+    def wait_all(self, n: Int32 | int) -> list[cute.Tensor]:
+        self._wait(self.full, n, self._phase(n))
+        cute.arch.fence_view_async_shared()  # `cp.async` writes as a store does, unseen by WGMMA
+        return self.tiles(n)
+
+    def fence_schedule(self, n: Int32 | int) -> None:
+        self._wait(self.full, n, self._phase(n))
+
+    def release(self, n: Int32 | int, after_loads: bool = False) -> None:
+        mbarrier.arrive(self.empty + self.slot(n))
+
+    def close(self) -> None:
+        """Producer warp: wait for the last copies, so that their threads outlive them."""
+        cute.arch.inline_ptx("cp.async.wait_all;")
+
+    def _wait(self, barriers: cute.Pointer, n: Int32 | int, phase: Int32) -> None:
+        mbarrier.wait(barriers + self.slot(n), phase, self.polls)
+
+
+@dataclass(frozen=True)
+class PolledChannel(GatherChannel):
+    """The same for consumers that read by `ldmatrix`. It needs nothing that Ampere lacks."""
+
+    polls: ClassVar[bool] = True
+
+    def wait_all(self, n: Int32 | int) -> list[cute.Tensor]:
+        self._wait(self.full, n, self._phase(n))
+        return self.tiles(n)
