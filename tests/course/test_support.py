@@ -177,6 +177,20 @@ def test_a_serving_stage_is_measured_on_decoding_as_its_record_is(monkeypatch, s
     assert "one case | 537 GB/s |" in measured.measure(stage).markdown
 
 
+def test_a_servers_batch_is_shown_as_a_time_or_as_not_recorded(monkeypatch):
+    case, stage = "serve-single-user", "sm90_fwd_serving"
+    in_a_microsecond = 4 * 32 * 2000 * 128 / 1e6  # TFLOP/s, for 32 heads of 128 on 2,000 keys
+    times = {stage: 10, f"{stage}, batch_invariant": 12, "fa4": 20, "cudnn": 16}
+    rates = {name: in_a_microsecond / time for name, time in times.items()}
+    record = {"fingerprint": "", "machine": {"card": "NVIDIA H200"}, "tflops": {case: rates}}
+    monkeypatch.setattr(measured.results, "read", lambda path: {stage: record})
+
+    found = measured.serving(["single-user"], stage, invariant=True).markdown
+    assert "| `single-user` | 10.0 | 12.0 | 16.0 |" in found
+    assert f"No time of `{stage}`" in measured.serving(["mixed-batch"], stage).markdown
+    assert "No time of `sm120_fwd`" in measured.serving(["single-user"], "sm120_fwd").markdown
+
+
 def test_a_renamed_exercise_is_explained():
     with pytest.raises(ValueError, match="keep the starter's name"):
         grading.grade(a_role)

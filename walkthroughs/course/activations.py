@@ -1,6 +1,6 @@
-"""Q, K and V from a real language model."""
+"""A real language model, and Q, K and V from it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -22,16 +22,19 @@ class Activations(NamedTuple):
     v: Tensor
 
 
-@torch.no_grad()
-def of_layer(layer: int, text: str = TEXT, length: int = 64) -> Activations:
-    """What enters one of the six layers' attention: bf16, `(1, length, 12, 64)`.
-
-    The first call downloads the model, which is about 350 MB.
-    """
+def pretrained() -> tuple[Any, Any]:
+    """The tokenizer and the model. The first call downloads them, which is about 350 MB."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    model = transformers.AutoModel.from_pretrained(MODEL)
+    return tokenizer, transformers.AutoModelForCausalLM.from_pretrained(MODEL)
+
+
+@torch.no_grad()
+def of_layer(layer: int, text: str = TEXT, length: int = 64) -> Activations:
+    """What enters one of the six layers' attention: bf16, `(1, length, 12, 64)`."""
+    tokenizer, whole = pretrained()
+    model = whole.base_model
 
     projected: list[Tensor] = []
     model.h[layer].attn.c_attn.register_forward_hook(lambda _, __, qkv: projected.append(qkv))

@@ -11,7 +11,7 @@ from typing import Any
 from course.text import Text, table
 from flash_ladder import ladder
 from flash_ladder.tools import grid, machine, prove, results
-from flash_ladder.tools.bench import best_peer, ratio
+from flash_ladder.tools.bench import INVARIANT, best_peer, ratio
 from flash_ladder.tools.results import Record
 from profile_stages import METRICS
 from stage_tables import RESULTS, card, headline, how_run, in_own_unit, own_speeds, staleness
@@ -140,6 +140,29 @@ def decoding(*stages: str, group: str = "decode") -> Text:
     header = map(_heading, stages, records)
     caption = f"*GB/s of a 16-bit cache, recorded on an {card(records[-1])}.*"
     return replace(table(["Sequences x keys", *header, "Best peer"], rows, caption), quoted=True)
+
+
+def serving(names: Sequence[str], *stages: str, invariant: bool = False) -> Text:
+    """The recorded times of a server's batches, beside the best peer of the last stage's run.
+
+    With `invariant`, the last stage has a second column, for `batch_invariant=True`.
+    """
+    cases = [grid.named(f"serve-{name}") for name in names]
+    records, last = results.read(RESULTS / results.MODELS), stages[-1]
+    for stage in stages:
+        if any(case.name not in records.get(stage, {}).get("tflops", {}) for case in cases):
+            return Text(f"*No time of `{stage}` on these batches has been recorded.*", quoted=True)
+    rows = []
+    for name, case in zip(names, cases, strict=True):
+        rates = records[last]["tflops"][case.name]
+        figures = [records[stage]["tflops"][case.name][stage] for stage in stages]
+        figures += [rates[last + INVARIANT]] if invariant else []
+        figures.append(rates[str(best_peer(rates))])
+        rows.append([f"`{name}`", *(f"{case.flops() / rate / 1e6:,.1f}" for rate in figures)])
+    header = [_heading(stage, records[stage]) for stage in stages]
+    header += ["with `batch_invariant`"] if invariant else []
+    caption = f"*Microseconds, so less is better. Recorded on an {card(records[last])}.*"
+    return replace(table(["Batch", *header, "Best peer"], rows, caption), quoted=True)
 
 
 def _heading(stage: str, record: Record) -> str:

@@ -45,7 +45,8 @@ def _bars(ax: Axes, records: dict[Stage, Record], cases: list[str]) -> None:
         for stage, record in records.items()
     ]
     last = list(records.values())[-1]
-    bars += [(peers.NAMES[peer], mean(last, peer), "#aaaaaa") for peer in reversed(peers.NAMES)]
+    timed = [peer for peer in reversed(peers.NAMES) if peer in last["tflops"][cases[0]]]
+    bars += [(peers.NAMES[peer], mean(last, peer), "#aaaaaa") for peer in timed]
     names, speeds, colours = zip(*bars, strict=True)
     ax.bar_label(ax.barh(names, speeds, color=colours), fmt="%.0f", padding=2, size=8)
     ax.invert_yaxis()
@@ -67,7 +68,7 @@ def by_case(
             speeds = [records[stage]["tflops"].get(c.name, {}).get(stage, np.nan) for c in cases]
             ax.plot(lengths, speeds, "o-", color=colour, markersize=4, label=stage)
         rates = [records[stages[-1]]["tflops"][case.name] for case in cases]
-        best = [max(rate[peer] for peer in peers.NAMES) for rate in rates]
+        best = [max(rate.get(peer, 0) for peer in peers.NAMES) for rate in rates]
         ax.plot(lengths, best, "--", color=GREY, label="best peer")
         ax.set(title=f"dim {dim}, {mask}", xlabel="length")
         ax.grid(alpha=0.25)
