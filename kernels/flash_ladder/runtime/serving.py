@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from flash_ladder import cards, ladder
+from flash_ladder import ladder
 from flash_ladder.abi import (
     CUT_WORDS,
     INVARIANT_KEYS,
@@ -76,9 +76,7 @@ def has_odd_pages(k: Meta, tables: dict[str, Meta]) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def layout(call: Serving, spec: Spec, sm_count: int) -> Layout:
-    facts = splitting.facts_of(spec)
-    ctas = sm_count * min(cards.shared_limit(spec.arch) // facts["shared_bytes"], 2)
-    return for_tiles(call, spec, facts["tile_q"], facts["tile_k"], ctas)
+    return for_tiles(call, spec, *splitting.tiles_and_ctas(spec, sm_count))
 
 
 def for_tiles(call: Serving, spec: Spec, tile_q: int, tile_k: int, ctas: int) -> Layout:

@@ -28,10 +28,15 @@ _SPREAD = 0.03  # each further split takes this share more time, since CTAs shar
 @functools.lru_cache(maxsize=1024)
 def choose(call: Sizes, spec: Spec, sm_count: int) -> BackwardScalars:
     """The kernel's numbers, with no addresses yet."""
+    return for_tiles(call, *tiles_and_ctas(spec, sm_count))
+
+
+def tiles_and_ctas(spec: Spec, sm_count: int) -> tuple[int, int, int]:
+    """A kernel's `tile_q` and `tile_k`, and how many of its CTAs the card runs at once."""
     facts = facts_of(spec)
-    # Registers allow two CTAs of the smallest backward on an SM.
-    ctas = sm_count * max(min(cards.shared_limit(spec.arch) // facts["shared_bytes"], 2), 1)
-    return for_tiles(call, facts["tile_q"], facts["tile_k"], ctas)
+    # Registers allow at most two CTAs of a backward, or of a serving stage, on an SM.
+    per_sm = max(min(cards.shared_limit(spec.arch) // facts["shared_bytes"], 2), 1)
+    return facts["tile_q"], facts["tile_k"], sm_count * per_sm
 
 
 @functools.cache

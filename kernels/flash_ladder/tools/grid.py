@@ -213,7 +213,7 @@ def is_model(case: Workload) -> bool:
 
 
 def is_timed_on(stage: ladder.Stage, case: Workload) -> bool:
-    """The models' shapes are only for the stages that a plain call would get on some card."""
+    """Serving stages get only paged cases, and training's shapes go to top or same-bits stages."""
     if stage.serves and not case.page_size:
         return False
     if group_of(case.name) == "serve":
