@@ -157,8 +157,6 @@ class Stage:
     """A production kernel, which `stage=None` may pick."""
     serves: bool = False
     """Whether it schedules a batch on the device, and so takes `abi.CacheScalars`."""
-    has_run: bool = True
-    """False until it has passed the parity suite. Till then it is checked on Hopper, too."""
     packs_heads: bool = False
     """Whether its varlen kernel uses PackGQA: all the heads of a GQA group in one tile."""
     has_many_tiles: bool = False
@@ -231,12 +229,7 @@ def _is_deterministic(needs: Needs) -> str | None:
 
 
 def _sees_few_keys(needs: Needs) -> str | None:
-    return "queries that see few keys" if needs.few_turns and _is_dense(needs) else None
-
-
-def _is_dense(needs: Needs) -> bool:
-    """`sm90_bwd_ordered` takes other calls only by name, since it has no parity record."""
-    return not needs.options.intersection((*VARLEN, *MODS))
+    return "queries that see few keys" if needs.few_turns and not _has_blocks(needs) else None
 
 
 def _has_blocks(needs: Needs) -> str | None:
@@ -409,7 +402,6 @@ _LADDER = (
         goes_with="sm90_bwd",
         top=True,
         serves=True,
-        has_run=False,
     ),
     Stage(
         "sm90_bwd_basic",
@@ -435,10 +427,7 @@ _LADDER = (
         top=True,
         hands_over=(
             ("sm90_bwd_split", _lacks_registers),
-            (
-                "sm90_bwd_split",
-                lambda needs: None if _is_dense(needs) else _is_deterministic(needs),
-            ),
+            ("sm90_bwd_split", lambda needs: _has_blocks(needs) and _is_deterministic(needs)),
             ("sm90_bwd_ordered", _is_deterministic),
             ("sm90_bwd_ordered", _sees_few_keys),
         ),
@@ -510,7 +499,6 @@ _LADDER = (
         goes_with="sm80_bwd",
         top=True,
         serves=True,
-        has_run=False,
     ),
     Stage(
         "sm120_fwd_fp8",
@@ -523,7 +511,6 @@ _LADDER = (
         goes_with="sm80_bwd",
         top=True,
         serves=True,
-        has_run=False,
         narrower=_READS_E4M3,
     ),
     Stage(
@@ -537,7 +524,6 @@ _LADDER = (
         goes_with="sm80_bwd",
         top=True,
         serves=True,
-        has_run=False,
         narrower=_BLOCK_SCALED,
     ),
 )

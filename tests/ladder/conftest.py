@@ -9,7 +9,7 @@ import torch
 import programs
 from flash_ladder import abi, ladder
 from flash_ladder.compiling import cache, sources
-from flash_ladder.runtime import bad_tables, launch, plan, serving, splitting, verdicts
+from flash_ladder.runtime import bad_tables, launch, plan, serving, splitting
 from flash_ladder.runtime.options import TABLES, UNBOUNDED
 from flash_ladder.tools import machine
 from flash_oracle import tiled
@@ -49,7 +49,6 @@ def as_if_on_hopper(monkeypatch):
     monkeypatch.setattr(plan, "capability_of", lambda device: (9, 0))
     monkeypatch.setattr(launch, "_card", lambda device, traced: (132, torch.zeros(1)))
     monkeypatch.setattr(bad_tables, "log_address", lambda: 0)
-    monkeypatch.setattr(verdicts, "is_tested", lambda stage, arch: True)
     yield
     plan._to_run.cache_clear()
 

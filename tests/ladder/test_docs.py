@@ -38,6 +38,4 @@ def test_the_registry_knows_which_stages_have_run_on_their_own_instructions():
         for stage, record in records.items()
         if stage.runs_on(cards.capability_of(record["machine"]["arch"]))
     }
-    assert {
-        s.hardware for s in ladder.STAGES.values() if s.has_run and s.hardware.has_run
-    } <= native
+    assert {s.hardware for s in ladder.STAGES.values() if s.hardware.has_run} <= native

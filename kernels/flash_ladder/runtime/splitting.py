@@ -71,6 +71,8 @@ def takes_few_turns(call: Sizes, head_dim: int) -> bool:
     so it takes turns half as often.
     """
     tile_q, most = (128, 8) if head_dim <= 64 else (64, 4)
+    if call.is_packed:  # some sequences will be much longer than the mean
+        return 2 * call.keys <= most * 128
     turns = math.ceil(min(call.keys, call.high - call.low + tile_q) / 128)
     steps = call.lines * call.group * math.ceil(call.queries / tile_q) * turns / H100_SMS
     return turns <= most and steps >= _TURN * (turns - 1)

@@ -1,9 +1,9 @@
 """Check a kernel against the oracle before `stage=None` first uses it on an untested card.
 
-Most stages have run on Hopper. On any other card, or for a stage that has run on none, the machine
-code is new, so it first runs a small problem (`tools.self_check`). That has a process of its own
-and a time limit, since a wrong barrier hangs and a wrong address ruins the CUDA context. Verdicts
-are kept beside the compiled kernels, and lapse when the source changes.
+Every stage has passed the parity suite on Hopper. On any other card its machine code is new, so it
+first runs a small problem (`tools.self_check`). That has a process of its own and a time limit,
+since a wrong barrier hangs and a wrong address ruins the CUDA context. Verdicts are kept beside the
+compiled kernels, and lapse when the source changes.
 """
 
 import contextlib
@@ -30,13 +30,7 @@ STARTED = "launching"
 
 def objection(spec: Spec, device: torch.device) -> str | None:
     """Why that kernel must not be picked, if it must not. Its mods are left out of the check."""
-    if is_tested(STAGES[spec.kernel], spec.arch):
-        return None
-    return _objection(replace(spec, mods=""), device)
-
-
-def is_tested(stage: Stage, arch: str) -> bool:
-    return arch == TESTED_ARCH and stage.has_run
+    return None if spec.arch == TESTED_ARCH else _objection(replace(spec, mods=""), device)
 
 
 @functools.cache
@@ -62,10 +56,9 @@ def _objection(spec: Spec, device: torch.device) -> str | None:
 
 def _unchecked(stage: Stage, said: str) -> str | None:
     """A stage whose source has at least run on Hopper is used even so."""
-    has_run = stage.has_run and stage.hardware.has_run
-    action = "It is used unchecked" if has_run else "Another stage takes its calls"
+    action = "It is used unchecked" if stage.hardware.has_run else "Another stage takes its calls"
     warnings.warn(f"{said}. {action}; `flash-ladder parity {stage.name}` tests it.", stacklevel=1)
-    return None if has_run else said
+    return None if stage.hardware.has_run else said
 
 
 def _check(spec: Spec, device: torch.device) -> tuple[bool, str | None]:

@@ -150,7 +150,7 @@ def main(args: argparse.Namespace) -> int:
         _record(args.record / results.PARITY, dict(zip(stages, records, strict=True)))
     arch = cards.arch_of(torch.cuda.get_device_capability())
     for stage, record in zip(stages, records, strict=True):
-        if record["passed"] and not (args.only or verdicts.is_tested(stage, arch)):
+        if record["passed"] and not (args.only or arch == verdicts.TESTED_ARCH):
             verdicts.note_parity_pass(stage, arch)
     clean = all(found["clean"] for record in records for found in record["sanitized"].values())
     return 0 if clean and all(record["passed"] for record in records) else 1

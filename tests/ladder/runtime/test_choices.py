@@ -72,9 +72,8 @@ def test_a_backward_splits_only_when_its_key_tiles_cannot_fill_the_card():
         (4096, {}, "sm90_bwd"),
         (4096, {"window": (127, 0)}, "sm90_bwd_ordered"),
         (4096, {"deterministic": True}, "sm90_bwd_ordered"),
-        (256, {"seqused_k": USED}, "sm90_bwd"),
-        (256, {"seqused_k": USED, "deterministic": True}, "sm90_bwd_split"),
-        (256, {"seqused_k": USED, "stage": (None, "sm90_bwd_ordered")}, "sm90_bwd_ordered"),
+        (256, {"seqused_k": USED}, "sm90_bwd_ordered"),
+        (4096, {"seqused_k": USED, "deterministic": True}, "sm90_bwd_ordered"),
         (256, {"stage": ("sm90_fwd", "sm90_bwd")}, "sm90_bwd"),
     ],
 )

@@ -33,7 +33,7 @@ def own_verdicts(monkeypatch, tmp_path):
 def pick(own_verdicts, monkeypatch):
     """Plans a call on a card whose checks end as told. Gives the stages, checks and warnings."""
 
-    def call(card=(10, 0), stage=None, options=(), **outcomes):
+    def call(card=(10, 0), stage=None, **outcomes):
         checked = []
 
         def check(spec, device):
@@ -45,7 +45,7 @@ def pick(own_verdicts, monkeypatch):
         new_process()
         qkv = Workload("").inputs("meta").qkv
         with warnings.catch_warnings(record=True, action="always") as caught:
-            planned = plan.get(*qkv, *parse(stage, dict(options)), backward=True)
+            planned = plan.get(*qkv, *parse(stage, {}), backward=True)
         said = [str(warning.message) for warning in caught]
         return [planned.forward.kernel, planned.backward.kernel], checked, said
 
@@ -61,12 +61,6 @@ def test_a_pass_is_remembered(pick):
 @pytest.mark.parametrize(("card", "stage"), [((9, 0), None), ((10, 0), "sm100_fwd")])
 def test_hopper_and_a_named_stage_are_not_checked(pick, card, stage):
     assert pick(card, stage)[1:] == ([], [])
-
-
-def test_a_stage_that_has_run_nowhere_is_checked_on_hopper_too(pick):
-    invariant = {"batch_invariant": True}
-    stages, checked, _ = pick((9, 0), options=invariant, sm90_fwd_serving=FAILS)
-    assert (stages[0], checked) == ("sm120_fwd", ["sm90_fwd_serving", "sm120_fwd"])
 
 
 def test_a_failure_is_said_remembered_and_passed_over(pick):
