@@ -4,14 +4,14 @@ If no block of 16 keys straddles two pages, TMA fetches each block from wherever
 says, through a ragged tensor map that stops at the sequence's end (`paged_kv.Gather`). For other
 page sizes, and on cards with no TMA, the trait `gather` has `cp.async` fetch each row.
 
-Either way the table is read before the producer waits for a slot, so that the two waits overlap.
+Either way the table is read one step ahead, so that the producer does not wait for it.
 """
 
 from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Int32, Int64, cute
+from cutlass import Boolean, Int32, cute
 
 from flash_ladder.abi import NAN_ROW_OFFSET
 from flash_ladder.common.config import Config
@@ -20,7 +20,7 @@ from flash_ladder.features.paged_kv import PAGE_MAPS, GatherMaker, end_of_block
 from flash_ladder.features.serving import Serving
 from flash_ladder.features.split_tile import SplitTile, TileRing
 from flash_ladder.hardware.fragments import WARP_ROWS
-from flash_ladder.hardware.row_gather import Row, RowGather
+from flash_ladder.hardware.row_gather import Row, RowGather, my_row
 from flash_ladder.hardware.scalars import TileCoord, is_below, select
 
 
@@ -43,15 +43,25 @@ class Sources:
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where a key lies, which is the same in K and V."""
+class Key:
+    """A key that one lane has looked up. It lies in the same place in K and in V."""
 
+    problem: Serving
+    tile: SplitTile
+    index: Int32
+    is_needed: Boolean
     entry: Int32
     """Its page, or with no pages its batch entry."""
-    row: Int32
-    is_needed: Boolean
-    is_missing: Boolean
-    """Whether the page table names a page that the cache does not have."""
+
+    @property
+    def row(self) -> Int32:
+        in_page = divmod(self.index, self.problem.page_size)[1]
+        return select(self.problem.page_table.address != 0, in_page, self.tile.k.start + self.index)
+
+    @property
+    def is_missing(self) -> Boolean:
+        """Whether the page table names a page that the cache does not have."""
+        return ~is_below(self.entry, self.problem.forward.K.shape[3])
 
 
 @dataclass(frozen=True)
@@ -61,6 +71,12 @@ class Blocks:
     coord: TileCoord
     is_missing: Boolean
 
+    @staticmethod
+    def of(key: Key) -> "Blocks":
+        end = end_of_block(key.index, key.tile.mask.low, key.tile.k.length)
+        page = SeqlenInfo(key.entry, key.row - key.index, end, Int32(0))
+        return Blocks(PAGE_MAPS.coord(page, key.index, key.tile.head_kv), key.is_missing)
+
     def locate(self, row_block: Int32) -> tuple[TileCoord, Boolean]:
         return self.coord, self.is_missing
 
@@ -69,15 +85,14 @@ class Blocks:
 class KeyRows:
     """The `row_gather.Rows` of a tile, in which each lane has already looked up one key in 32."""
 
-    places: list[Place]
-    head: Int32
-    nan_row: Int64
-    """The address of a row of NaN, which is read in place of a missing page's."""
+    keys: list[Key]
 
     def row(self, tensor: cute.Tensor, block: int) -> Row:
-        place = self.places[block]
-        offset, exists = Row.of(tensor, (place.row, self.head, place.entry), place.is_needed)
-        return Row(select(place.is_missing, self.nan_row - tensor.iterator.toint(), offset), exists)
+        """A row of NaN is read in place of a missing page's."""
+        key = self.keys[block]
+        offset, exists = Row.of(tensor, (key.row, key.tile.head_kv, key.entry), key.is_needed)
+        nan_row = key.problem.forward.shape.log.address + NAN_ROW_OFFSET
+        return Row(select(key.is_missing, nan_row - tensor.iterator.toint(), offset), exists)
 
 
 @cute.jit
@@ -86,8 +101,10 @@ def produce(cfg: Config, problem: Serving, ring: TileRing, channel: Any, sets_pa
     t, n = Int32(0), Int32(0)
     while ring.wait(t):
         tile = ring.tile(t)
+        entries = _look_up(cfg, problem, tile, Int32(0))
         for step in cutlass.range(tile.keys.count, unroll=1):
-            found = locate(cfg, problem, tile, tile.keys.start(step))
+            found = _locate(cfg, problem, tile, step, entries)
+            entries = _look_up(cfg, problem, tile, cutlass.min(step + 1, tile.keys.count - 1))
             channel.load(n + step, *[found] * len(channel.sources))
             if sets_pace & (step == 0) & (problem.page_table.address != 0):
                 _prefetch_table(problem, tile)
@@ -107,27 +124,37 @@ def _prefetch_table(problem: Serving, tile: SplitTile) -> None:
         cute.arch.inline_ptx("prefetch.global.L2 [{$r0}];", read_only_args=[address])
 
 
-def locate(cfg: Config, problem: Serving, tile: SplitTile, first: Int32) -> Blocks | KeyRows:
-    """One warp: look up the tile of keys that starts at `first`."""
-    lane, first_seen, length = cute.arch.lane_idx(), tile.mask.low, tile.k.length
+def _my_keys(cfg: Config, tile: SplitTile, step: Int32) -> list[tuple[Int32, Boolean]]:
+    """The keys of that step which this lane looks up, each with whether it is to be loaded."""
+    first = tile.keys.start(step)
     if cfg.has("gather"):
-        keys = (first + cutlass.min(top + lane, cfg.tile_k - 1) for top in range(0, cfg.tile_k, 32))
-        places = [_place(problem, tile, key, (key >= first_seen) & (key < length)) for key in keys]
-        return KeyRows(places, tile.head_kv, problem.forward.shape.log.address + NAN_ROW_OFFSET)
-    key = first + cutlass.min(WARP_ROWS * lane, cfg.tile_k - WARP_ROWS)
-    end = end_of_block(key, first_seen, length)
-    place = _place(problem, tile, key, key < end)
-    page = SeqlenInfo(place.entry, place.row - key, end, Int32(0))
-    return Blocks(PAGE_MAPS.coord(page, key, tile.head_kv), place.is_missing)
+        mine = cutlass.min(my_row(), cfg.tile_k - 1)
+        keys = (first + top + mine for top in range(0, cfg.tile_k, 32))
+        return [(key, (key >= tile.mask.low) & (key < tile.k.length)) for key in keys]
+    key = first + cutlass.min(WARP_ROWS * cute.arch.lane_idx(), cfg.tile_k - WARP_ROWS)
+    return [(key, key < end_of_block(key, tile.mask.low, tile.k.length))]
+
+
+def _look_up(cfg: Config, problem: Serving, tile: SplitTile, step: Int32) -> list[Int32]:
+    """Start reading the `Key.entry` of those keys. Nothing here waits for the values."""
+    return [_entry(problem, tile, *each) for each in _my_keys(cfg, tile, step)]
 
 
 @cute.jit
-def _place(problem: Serving, tile: SplitTile, key: Int32, is_needed: Boolean) -> Place:
-    entry, row = tile.k.batch, tile.k.start + key
-    if problem.page_table.address != 0:
-        entry, (logical_page, row) = Int32(0), divmod(key, problem.page_size)
-        if is_needed:
-            entry = problem.page_table.read(Int32, tile.sequence, logical_page)
-    is_missing = ~is_below(entry, problem.forward.K.shape[3])
-    problem.forward.shape.log.report_if(is_missing, "page_table", tile.sequence, entry)
-    return Place(entry, row, is_needed, is_missing)
+def _entry(problem: Serving, tile: SplitTile, key: Int32, is_needed: Boolean) -> Int32:
+    is_paged = problem.page_table.address != 0
+    entry = Int32(0) if is_paged else tile.k.batch
+    if is_paged & is_needed:
+        entry = problem.page_table.read(Int32, tile.sequence, key // problem.page_size)
+    return entry
+
+
+def _locate(
+    cfg: Config, problem: Serving, tile: SplitTile, step: Int32, entries: list[Int32]
+) -> Blocks | KeyRows:
+    """One warp: where that step's keys lie, given what `_look_up` found for it."""
+    pairs = zip(_my_keys(cfg, tile, step), entries, strict=True)
+    keys = [Key(problem, tile, *mine, entry) for mine, entry in pairs]
+    for key in keys:
+        problem.forward.shape.log.report_if(key.is_missing, "page_table", tile.sequence, key.entry)
+    return KeyRows(keys) if cfg.has("gather") else Blocks.of(*keys)

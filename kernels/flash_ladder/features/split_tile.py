@@ -25,7 +25,7 @@ from flash_ladder.common.seqlens import SeqlenInfo
 from flash_ladder.common.softmax import Scores
 from flash_ladder.features.serving import Serving
 from flash_ladder.hardware import mbarrier
-from flash_ladder.hardware.row_gather import Row
+from flash_ladder.hardware.row_gather import Row, my_row
 
 NOWHERE = -1
 SLOTS = 16
@@ -111,7 +111,7 @@ class QueryRows:
 
     def row(self, tensor: cute.Tensor, block: int) -> Row:
         q = self.tile.q
-        token, head = self.tile.token_and_head(self.tile.row + 32 * block + cute.arch.lane_idx())
+        token, head = self.tile.token_and_head(self.tile.row + 32 * block + my_row())
         return Row.of(tensor, q.coord(token, head), token < q.length)
 
 

@@ -1,8 +1,8 @@
 """Load a tile whose every row has an address of its own, with one warp's `cp.async`.
 
 TMA copies boxes, and is slow if each is a single row. Here each lane works out the address of one
-row in 32. Then the warp copies four rows at a time, eight lanes to a row, and each lane gets its
-row's address by a shuffle. The tile ends up swizzled just as TMA would have left it.
+row in 32. Then each *team* of eight lanes copies its members' rows one after another, and gets each
+address by a shuffle. The tile ends up swizzled just as TMA would have left it.
 """
 
 from collections.abc import Sequence
@@ -14,9 +14,16 @@ from cutlass import Boolean, Int32, Int64, cute
 
 from flash_ladder.hardware import mbarrier, smem
 from flash_ladder.hardware.channel import Channel
-from flash_ladder.hardware.scalars import TileCoord, select
+from flash_ladder.hardware.scalars import TileCoord, quotient, select
 
 _STRIP, _PIECE = 128, 16  # bytes: of a swizzled row, and of one lane's copy
+_WITHIN_TEAM = (32 - 8) << 8 | 31  # makes a shuffle number the lanes of each team from 0
+
+
+def my_row() -> Int32:
+    """Which of 32 rows this lane looks up. The four teams copy four neighbouring rows at a time."""
+    lane = cute.arch.lane_idx()
+    return 4 * (lane & 7) + quotient(lane, 8)
 
 
 class Row(NamedTuple):
@@ -35,7 +42,7 @@ class Rows(Protocol):
     """What `RowGather` takes in place of a tile coordinate."""
 
     def row(self, tensor: cute.Tensor, block: int) -> Row:
-        """Where in the tensor this lane's row of the tile lies: row `32 * block + lane`."""
+        """Where in the tensor this lane's row of the tile lies: row `32 * block + my_row()`."""
 
 
 @dataclass(frozen=True)
@@ -53,20 +60,21 @@ class RowGather:
         """One warp: start the copies of one tile."""
         height, size = self.tile_shape[0], self.tensor.element_type.width // 8
         row_bytes, lane = self.tensor.shape[1] * size, cute.arch.lane_idx()
-        down, across = lane >> 3, _PIECE * (lane & 7)
+        down, across = quotient(lane, 8), _PIECE * (lane & 7)
         first = self.tensor.iterator.toint() + across
         for top in range(0, height, 4):
-            if top % 32 == 0:
+            member = top % 32 // 4
+            if member == 0:
                 mine = rows.row(self.tensor, top // 32)
-                existing = cute.arch.vote_ballot_sync(mine.exists) >> down
-            source = first + cute.arch.shuffle_sync(mine.offset, top % 32 + down)
+                existing = cute.arch.vote_ballot_sync(mine.exists) >> 8 * down
+            offset = cute.arch.shuffle_sync(mine.offset, member, mask_and_clamp=_WITHIN_TEAM)
             swizzled = across ^ _PIECE * (top % 8 + down)
             target = buffer.iterator.toint() + _STRIP * (top + down) + swizzled
             for start in range(0, self.tile_shape[1] * size, _STRIP):
-                exists = (existing & 1 << top % 32) != 0
+                exists = (existing & 1 << member) != 0
                 if start + _STRIP > row_bytes:
                     exists &= start + across < row_bytes
-                _copy(source + start, target + start * height, exists)
+                _copy(first + offset + start, target + start * height, exists)
 
 
 def _copy(source: Int64, target: Int32, exists: Boolean) -> None:
