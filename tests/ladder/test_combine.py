@@ -14,7 +14,7 @@ from flash_ladder.abi import PARTIAL_STATE, CacheScalars, Scalars, Spec
 from flash_ladder.common.softmax import NO_MAX
 from flash_ladder.compiling import compiler, entry, fake_tensors
 from flash_ladder.features import split_kv
-from flash_ladder.features.split_kv import COLUMNS, Cut
+from flash_ladder.features.split_kv import Cut
 from lanes import FLAGS
 
 DIM, GROUP, ROWS, SLOT_ROWS, GANG = 24, 3, 7, 8, 2
@@ -31,7 +31,7 @@ def as_thread(thread, out, lse, scalars, cache):
 
 @cute.jit
 def each_thread(out, lse, scalars: Scalars, cache: CacheScalars):
-    for thread in cutlass.range(ROWS * DIM // COLUMNS + 5):
+    for thread in cutlass.range(ROWS * DIM // split_kv.columns_of(GIVEN.cfg) + 5):
         as_thread(thread, out, lse, scalars, cache)
 
 

@@ -26,9 +26,8 @@ from flash_ladder.features.split_tile import NOWHERE, SplitTile
 from flash_ladder.hardware import copy, dependent_launch, fragments
 from flash_ladder.hardware.scalars import aligned, divide, global_array, quotient
 
-THREADS = 256
-COLUMNS = 4  # of a row, for each thread of the combine kernel
-AT_ONCE = 8  # splits that a thread loads before it merges any
+THREADS = 512  # of the combine kernel
+IN_FLIGHT = 24  # columns of all the splits that a thread loads before it merges any
 
 
 @dataclass(frozen=True)
@@ -114,9 +113,9 @@ class Stored(NamedTuple):
         return Stored(copy.my_runs(O, run), _piece(states, cute.arch.lane_idx() & 3, 2))
 
     @staticmethod
-    def of_columns(problem: Serving, row: Int32, index: Int32) -> "Stored":
+    def of_columns(problem: Serving, row: Int32, index: Int32, columns: int) -> "Stored":
         O, states = _scratch_row(problem, row)
-        return Stored(_piece(O, index, COLUMNS), _piece(states, Int32(0), 2))
+        return Stored(_piece(O, index, columns), _piece(states, Int32(0), 2))
 
 
 def _scratch_row(problem: Serving, row: Int32) -> tuple[cute.Tensor, cute.Tensor]:
@@ -127,7 +126,7 @@ def _scratch_row(problem: Serving, row: Int32) -> tuple[cute.Tensor, cute.Tensor
 
 
 def _piece(line: cute.Tensor, index: Int32, size: int) -> cute.Tensor:
-    first = aligned(line.iterator + size * index, size * line.element_type.width // 8)
+    first = aligned(line.iterator + size * index, min(size * line.element_type.width // 8, 16))
     return cute.make_tensor(first, size)
 
 
@@ -220,15 +219,21 @@ class Cut(NamedTuple):
         return _piece(global_array(Int32, problem.scratch.cuts), cta, CUT_WORDS)
 
 
+def columns_of(cfg: Config) -> int:
+    """How many of a row's columns a thread merges. Splits that go in order need more threads."""
+    return 4 if cfg.has("batch_invariant") else 8
+
+
 @cute.jit
 def launch(cfg: Config, problem: Serving, stream: CUstream) -> None:
     """Launch the combine kernel, unless the host knows that no tile is split."""
     if problem.grid.longest_line > 0:
-        copies = cute.ceil_div(problem.scratch.slot_rows, 32)  # CTAs for each of the stage's
+        threads = problem.scratch.slot_rows * (cfg.spec.head_dim_v // columns_of(cfg))
+        copies = cutlass.min(cute.ceil_div(threads, THREADS), 2)  # CTAs for each of the stage's
         kernel(cfg, problem, copies).launch(
             grid=problem.grid.ctas * copies,
             block=THREADS,
-            min_blocks_per_mp=1,
+            min_blocks_per_mp=2,
             stream=stream,
             use_pdl=dependent_launch.exists_on(cfg.spec.arch),
         )
@@ -242,33 +247,36 @@ def kernel(cfg: cutlass.Constexpr[Config], problem: Serving, copies: Int32) -> N
     if cut.splits > 0:
         # Many splits mean few rows, and the time is the loads' latency. So a team of lanes shares
         # them, unless they must be merged in order.
-        team = Int32(1)
+        team, columns = Int32(1), columns_of(cfg)
         if cutlass.const_expr(not cfg.has("batch_invariant")):
-            while (team < 32) & (team * AT_ONCE < cut.splits):
+            while (team < 32) & (team * (IN_FLIGHT // columns) < cut.splits):
                 team *= 2
-        threads = cut.rows * (cfg.spec.head_dim_v // COLUMNS) * team
-        first = (cut.helper * copies + which) * THREADS
-        for start in cutlass.range(first, threads, cut.helpers * copies * THREADS, unroll=1):
-            combine(cfg, problem, cut, start + cute.arch.thread_idx()[0], team)
+        threads = cut.rows * (cfg.spec.head_dim_v // columns) * team
+        # The helpers take a warp's worth in turn, so that a little work still spreads over the SMs.
+        helper, helpers = cut.helper * copies + which, cut.helpers * copies
+        first = 32 * (helper + helpers * cute.arch.warp_idx())
+        for start in cutlass.range(first, threads, helpers * THREADS, unroll=1):
+            combine(cfg, problem, cut, start + cute.arch.lane_idx(), team)
 
 
 @cute.jit
 def combine(cfg: Config, problem: Serving, cut: Cut, thread: Int32, team: Int32) -> None:
-    """One team of lanes: merge four columns of one row, and write them."""
+    """One team of lanes: merge a few columns of one row, and write them."""
     forward, apart = problem.forward, problem.grid.gang * problem.scratch.slot_rows
-    row, index = divide(quotient(thread, team), cfg.spec.head_dim_v // COLUMNS)
+    columns, at_once = columns_of(cfg), IN_FLIGHT // columns_of(cfg)
+    row, index = divide(quotient(thread, team), cfg.spec.head_dim_v // columns)
     exists, member = row < cut.rows, thread & team - 1
-    mine = Partial.empty(forward.scores.unit, COLUMNS)
+    mine = Partial.empty(forward.scores.unit, columns)
 
     for first in cutlass.range(
-        member, cut.splits if exists else Int32(0), AT_ONCE * team, unroll=1
+        member, cut.splits if exists else Int32(0), at_once * team, unroll=1
     ):
-        loaded = [mine.blank() for _ in range(AT_ONCE)]
-        for i in cutlass.range_constexpr(AT_ONCE):
+        loaded = [mine.blank() for _ in range(at_once)]
+        for i in cutlass.range_constexpr(at_once):
             split = cutlass.min(first + i * team, cut.splits - 1)
             slot = cut.first if split == 0 else cut.second + (split - 1) * apart
-            loaded[i].load(Stored.of_columns(problem, slot + row, index))
-        for i in cutlass.range_constexpr(AT_ONCE):
+            loaded[i].load(Stored.of_columns(problem, slot + row, index, columns))
+        for i in cutlass.range_constexpr(at_once):
             if first + i * team < cut.splits:
                 mine.become(mine, loaded[i])
     _merge_team(mine, team)
@@ -280,9 +288,9 @@ def combine(cfg: Config, problem: Serving, cut: Cut, thread: Int32, team: Int32)
             cut.head_kv * problem.group.divisor + head,
         )
         LSE = mine.finish(forward.sink, head)
-        rounded = cute.make_rmem_tensor(COLUMNS, cfg.dtype)
+        rounded = cute.make_rmem_tensor(columns, cfg.dtype)
         rounded.store(mine.O.load().to(cfg.dtype))
-        cute.autovec_copy(rounded, _piece(q.matrix(forward.O, head)[token, None], index, COLUMNS))
+        cute.autovec_copy(rounded, _piece(q.matrix(forward.O, head)[token, None], index, columns))
         if index == 0:
             q.vector(forward.LSE, head)[token] = LSE
 
@@ -292,7 +300,7 @@ def _merge_team(mine: Partial, team: Int32) -> None:
     distance = team >> 1
     while distance > 0:
         theirs = mine.blank()
-        for c in cutlass.range_constexpr(COLUMNS):
+        for c in cutlass.range_constexpr(cute.size(mine.O)):
             theirs.O[c] = cute.arch.shuffle_sync_bfly(mine.O[c], distance)
         for c in cutlass.range_constexpr(2):
             theirs.state[c] = cute.arch.shuffle_sync_bfly(mine.state[c], distance)

@@ -69,7 +69,7 @@ class Shared:
 @cute.jit
 def launch(cfg: Config, problem: Serving, stream: CUstream) -> None:
     kernel(cfg, problem, Sources.of(problem, cfg)).launch(
-        grid=problem.grid.ctas, block=THREADS, min_blocks_per_mp=1, stream=stream
+        grid=problem.grid.ctas, block=THREADS, min_blocks_per_mp=1, stream=stream, use_pdl=True
     )
     split_kv.launch(cfg, problem, stream)
 
@@ -77,6 +77,7 @@ def launch(cfg: Config, problem: Serving, stream: CUstream) -> None:
 @cute.kernel
 def kernel(cfg: cutlass.Constexpr[Config], problem: Serving, sources: Sources) -> None:
     shared = Shared.open(cfg, problem, sources)
+    dependent_launch.wait(cfg.spec.arch)
     scheduler = StreamKScheduler.plan(cfg, problem, shared.batch)
     dependent_launch.let_next_start(cfg.spec.arch)
     if roles.in_producer_group():
