@@ -61,6 +61,13 @@ def launch(cfg: Config, problem: Backward, stream: CUstream) -> None:
     is_sloped = cfg.has("softcap") or "slope" in cfg.spec.program.results
     assert not is_sloped, "that is for sm90_bwd_split"
     scheduler = gqa_order.key_tiles(cfg, problem, varlen.for_ragged_maps(cfg, problem.shape))
+    launch_persistent(kernel, cfg, problem, scheduler, stream)
+
+
+def launch_persistent(
+    kernel: Any, cfg: Config, problem: Backward, scheduler: LptScheduler[KeyTile], stream: CUstream
+) -> None:
+    """Launch a CTA on each SM. The next kernel must not start early: it would crowd on idle SMs."""
     ctas, threads = cutlass.min(problem.shape.sm_count, scheduler.count), roles.threads(CONSUMERS)
     kernel(cfg, problem, Maps.of(problem, cfg, varlen.maps(cfg)), scheduler).launch(
         grid=ctas, block=threads, min_blocks_per_mp=1, stream=stream, use_pdl=True
@@ -76,7 +83,6 @@ def kernel(
     persistent = PersistentScheduler.beside(keys, problem.counter, scheduler)
     shared = Shared(keys, queries, dS, dQ, persistent)
     dependent_launch.wait(cfg.spec.arch)
-    dependent_launch.let_next_start(cfg.spec.arch)
     if roles.in_producer_group():
         roles.become_producer(CONSUMERS, roles.is_busy(cfg))
         if cute.arch.warp_idx() == 0:

@@ -47,10 +47,7 @@ from flash_ladder.sm90.persistent import PersistentScheduler
 @cute.jit
 def launch(cfg: Config, problem: Backward, stream: CUstream) -> None:
     scheduler = ordered_dq.key_tiles(cfg, problem, varlen.for_ragged_maps(cfg, problem.shape))
-    ctas, threads = cutlass.min(problem.shape.sm_count, scheduler.count), roles.threads(CONSUMERS)
-    kernel(cfg, problem, Maps.of(problem, cfg, varlen.maps(cfg)), scheduler).launch(
-        grid=ctas, block=threads, min_blocks_per_mp=1, stream=stream, use_pdl=True
-    )
+    bwd.launch_persistent(kernel, cfg, problem, scheduler, stream)
 
 
 @cute.kernel
@@ -142,32 +139,49 @@ class OrderedDQ:
         notices, staging = self.notices, self.staging
         n, fetches = Int32(0), Int32(0)
         while notices.wait(n):
-            is_first, is_last = notices.flag(n, "is_first"), notices.flag(n, "is_last")
-            if ~is_last:
-                staging.signal_empty(group)  # the consumers need not wait for our turn
-            self._end_turn(n - 1, group)
-            self.our_turn.wait(n)
-            if is_last:
-                if ~is_first:
+            if notices.flag(n, "is_last"):
+                self._end_turn(n - 1, group)
+                self.our_turn.wait(n)
+                if ~notices.flag(n, "is_first"):
                     self._fetch(n, group, fetches & 1)
                     fetches += 1
                 staging.signal_empty(group)
                 staging.wait_until_full(group)
             else:
-                staging.wait_until_full(group)
-                if is_first:
-                    staging.start(tma.write, notices, n, group)
-                else:
-                    staging.start(tma.add, notices, n, group)
-                tma.wait_for_stores()
+                staging.signal_empty(group)  # the consumers need not wait for our turn
+                self._add(n, group)
             n += 1
         self._end_turn(n - 1, group)
 
     @cute.jit
+    def _add(self, n: Int32, group: Int32) -> None:
+        """Add step `n`'s part to the sum, and end the turn of the step before.
+
+        Ending a turn takes a slow fence, so that runs under the add if it can. But if our next
+        turn has yet to come, the tile that we wait for may be waiting for us.
+        """
+        staging, notices, is_our_turn = self.staging, self.notices, self.our_turn.has_arrived(n)
+        if ~is_our_turn:
+            self._end_turn(n - 1, group)
+        self.our_turn.wait(n)
+        staging.wait_until_full(group)
+        tma.wait_until_landed()
+        if notices.flag(n, "is_first"):
+            staging.start(tma.write, notices, n, group)
+        else:
+            staging.start(tma.add, notices, n, group)
+        if is_our_turn:
+            self._pass_turn(n - 1, group)
+        tma.wait_for_stores()
+
     def _end_turn(self, n: Int32, group: Int32) -> None:
-        """Wait until step `n`'s adds have landed, and let the next key tile have its turn."""
+        tma.wait_until_landed()
+        self._pass_turn(n, group)
+
+    @cute.jit
+    def _pass_turn(self, n: Int32, group: Int32) -> None:
+        """Let the next key tile have its turn at step `n`'s tile of dQ. Our adds have landed."""
         if n >= 0 and ~self.notices.flag(n, "is_last"):
-            tma.wait_until_landed()
             semaphore.post(self._semaphore(n, group), self.notices.number(n, "turn") + 1)
 
     @cute.jit

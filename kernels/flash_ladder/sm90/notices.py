@@ -46,6 +46,11 @@ class StepBarriers:
     def wait(self, n: Int32) -> None:
         cute.arch.mbarrier_wait(self.barriers + _slot(n), (n >> 3) & 1)
 
+    def has_arrived(self, n: Int32) -> Boolean:
+        """One warp: whether `wait` would return at once. Every lane gets the same answer."""
+        done = cute.arch.mbarrier_test_wait(self.barriers + _slot(n), (n >> 3) & 1)
+        return cute.arch.vote_all_sync(done)
+
 
 @dataclass(frozen=True)
 class Notices:
