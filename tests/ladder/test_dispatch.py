@@ -18,9 +18,8 @@ def explain(arch, dim=128, **options):
     fields = {
         f.name: options.pop(f.name) for f in dataclasses.fields(Workload) if f.name in options
     }
-    inputs = Workload("", head_dim=dim, options=options, **{"seqlen_k": 320} | fields).inputs(
-        "meta"
-    )
+    lengths = {"seqlen_q": 4096, "seqlen_k": 4096}
+    inputs = Workload("", head_dim=dim, options=options, **lengths | fields).inputs("meta")
     return flash_ladder.explain(*inputs.qkv, arch=arch, **inputs.options)
 
 
@@ -41,6 +40,7 @@ def explain(arch, dim=128, **options):
         ("sm_90a", {"seqused_k": [3, 4]}, "sm90_fwd sm90_bwd", "sm90_fwd is the fastest"),
         ("sm_90a", DECODE, "sm90_fwd_serving sm90_bwd", "sm90_fwd_serving is the fastest"),
         ("sm_90a", {"page_size": 16}, "sm90_fwd_serving None", "with no backward"),
+        ("sm_90a", {"page_size": 16, "seqlen_k": 512}, "sm90_fwd None", "with no backward"),
         ("sm_80", {"page_size": 16, **DECODE}, "sm120_fwd None", "sm120_fwd is the fastest"),
         ("sm_90a", {"batch_invariant": True}, "sm90_fwd_serving sm90_bwd", "take batch_invariant"),
         ("sm_90a", ALL_E4M3, "sm90_fwd_fp8 None", "sm90_fwd_fp8 is the fastest"),

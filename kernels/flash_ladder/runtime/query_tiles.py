@@ -19,26 +19,29 @@ class Tile(NamedTuple):
     """For each score, as a share of the usual tile's."""
     overhead: int
     """Starting and finishing a work tile take as long as this many more keys."""
+    alone: float = 1.0
+    """How many times longer a work tile takes with no other CTA on its SM to overlap with."""
 
 
 # By the tiles' width. The speeds and overheads were fitted to timings on an H200.
 TILES = {
     64: (
-        Tile(None, 192, 128, speed=1.0, overhead=20),
-        Tile("rows_256", 256, 64, speed=0.92, overhead=10),
-        Tile("rows_128", 128, 128, speed=0.9, overhead=60),
-        Tile("rows_64", 64, 64, speed=0.9, overhead=80),
+        Tile(None, 192, 128, speed=1.0, overhead=40),
+        Tile("rows_256", 256, 64, speed=0.95, overhead=20),
+        Tile("rows_128", 128, 128, speed=0.87, overhead=30),
+        Tile("rows_64", 64, 64, speed=0.84, overhead=10, alone=2.0),
     ),
     96: (
         Tile(None, 192, 64, speed=1.0, overhead=100),
-        Tile("rows_128", 128, 128, speed=0.9, overhead=100),
+        Tile("rows_128", 128, 128, speed=0.85, overhead=90),
     ),
     128: (
         Tile(None, 128, 128, speed=1.0, overhead=160),
-        Tile("rows_64", 64, 64, speed=0.86, overhead=210),
+        Tile("rows_64", 64, 64, speed=0.86, overhead=150, alone=1.5),
     ),
 }
 
+_TALL = 170  # queries
 _SAMPLES = 16  # of a long sequence's tiles
 _SPREAD = (0.3, 0.7, 1.1, 1.9)  # packed sequences' lengths, as shares of their mean
 
@@ -51,9 +54,16 @@ def tiles_for(dim: int, dim_v: int) -> tuple[Tile, ...]:
     return TILES[128] if widest <= 128 else ()
 
 
-def trait(sizes: Sizes, tiles: tuple[Tile, ...], packs_gqa: bool) -> str | None:
-    """The trait that asks for the quickest of those tiles, or None for the usual one."""
+def trait(sizes: Sizes, dim: int, dim_v: int, packs_gqa: bool) -> str | None:
+    """The trait that asks for the quickest tile, or None for the usual one."""
+    tiles = [_as_loads_allow(tile, dim) for tile in tiles_for(dim, dim_v)]
     return min(tiles, key=lambda tile: _time(sizes, tile, packs_gqa)).trait if tiles else None
+
+
+def _as_loads_allow(tile: Tile, dim: int) -> Tile:
+    """TMA is slow if rows do not start on a 32-byte sector. Only a tall tile can hide that."""
+    is_aligned = math.ceil(dim / 8) % 2 == 0
+    return tile if is_aligned else tile._replace(speed=min(tile.speed, tile.queries / _TALL))
 
 
 def _time(sizes: Sizes, tile: Tile, packs_gqa: bool) -> float:
@@ -69,7 +79,7 @@ def _time(sizes: Sizes, tile: Tile, packs_gqa: bool) -> float:
         return total
     lines = sizes.lines * sizes.group // heads
     waves = math.ceil(lines * count / H100_SMS)
-    return max(lines * total / H100_SMS, max(costs), waves * min(costs))
+    return max(lines * total / H100_SMS, tile.alone * max(costs), waves * min(costs))
 
 
 def _line(sizes: Sizes, tile: Tile, heads: int) -> tuple[list[float], float, int]:

@@ -14,6 +14,8 @@ from flash_ladder.runtime.sizes import H100_SMS, Sizes
 LEAST_POSITIVE_SCALE = 1e-30  # safely above what fp32 flushes to zero
 
 _FEW_ROWS, _MANY_KEYS = 64, 1024  # for one KV head of one sequence
+_FEW_QUERIES = 32
+_WORTH_SPLITTING = 2048  # planning and merging tall splits take as long as a tile of this many keys
 _MOD_OF_RESULT = {
     "score": "score_mod",
     "slope": "score_mod",
@@ -42,16 +44,19 @@ def needs_of(
 
 def _reads_a_cache(q: Meta, k: Meta, tables: dict[str, Meta], batch: int) -> bool:
     """Whether the keys are many beside the queries, so that they may need sharing out."""
-    if "page_table" in tables:
-        return True
-    rows, keys = q.shape[:-1].numel(), k.shape[:-2].numel()
+    queries, keys = (t.shape[:-2].numel() for t in (q, k))
+    rows, lines = queries * q.shape[-2], batch * k.shape[-2]
+    has_few_rows = rows <= _FEW_ROWS * lines
+    if table := tables.get("page_table"):
+        return has_few_rows or table.shape[1] * k.shape[1] > _MANY_KEYS
     if keys < _MANY_KEYS * batch:
         return False
-    if rows <= _FEW_ROWS * batch * k.shape[-2]:
+    if has_few_rows and (queries <= _FEW_QUERIES * batch or "seqused_k" in tables):
         return True
-    leaves_sms_idle = rows <= 128 * H100_SMS * 3 // 4
-    may_be_uneven = tables.keys() >= {"cu_seqlens_q", "seqused_k"}
-    return keys >= 4 * q.shape[:-2].numel() and (leaves_sms_idle or may_be_uneven)
+    if keys >= 4 * queries and tables.keys() >= {"cu_seqlens_q", "seqused_k"}:
+        return True
+    idle = 1 - max(rows / 128, lines) / H100_SMS  # the share of the SMs that get no tile
+    return idle * keys >= _WORTH_SPLITTING * batch
 
 
 def known_lengths(
@@ -96,8 +101,7 @@ def tile_trait(
         return {}
     if sizes.is_packed and not sizes.may_follow_batch:
         return {}
-    tiles = query_tiles.tiles_for(needs.head_dim, needs.head_dim_v)
-    trait = query_tiles.trait(sizes, tiles, packs_gqa)
+    trait = query_tiles.trait(sizes, needs.head_dim, needs.head_dim_v, packs_gqa)
     return {trait: True} if trait else {}
 
 

@@ -15,12 +15,15 @@ from flash_ladder.runtime.sizes import H100_SMS, Sizes
 
 MOST_SPLITS = 32
 LEAST_STEPS = 2
-_LEAST_SECTION = 4
+_LEAST_SECTION = 8
 
 # What other things cost, in steps.
 _WORK_TILE = 3.0  # loading K and V, and storing dK and dV
 _LINK = 2.5  # passing dK and dV from one split to the next
 _TURN = 2.5  # passing a tile of dQ from one key tile to the next
+_START = {64: 0.5, 128: 0.1}  # by width: the loss for each key tile that starts behind another
+_ORDERED = 0.08  # what a step takes longer if its adds are ordered
+_PASSES = 0.8  # clearing a tile of dQ's accumulator, and converting it
 
 _SPREAD = 0.03  # each further split takes this share more time, since CTAs share less in L2
 
@@ -60,22 +63,31 @@ def for_tiles(call: Sizes, tile_q: int, tile_k: int, ctas: int) -> BackwardScala
     elif may_split and steps[0] > share / 8:
         choices = range(1, max(min(steps[0] // LEAST_STEPS, MOST_SPLITS), 1) + 1)
         splits = min(choices, key=lambda each: _time(steps, call.lines, each, ctas))
-    section = max(math.ceil(_TURN * ctas * len(steps) / sum(steps)), _LEAST_SECTION)
+    # Each key tile starts this many steps behind its neighbour. A longer lead means fewer waits,
+    # but more to keep in L2, which short tiles cannot afford.
+    mean = sum(steps) / len(steps)
+    lead = min(max(mean / 3, _TURN), 2 * _TURN)
+    section = max(math.ceil(lead * ctas / mean), _LEAST_SECTION)
     return BackwardScalars(splits, least_steps, section_lines=min(section, call.lines))
 
 
 def takes_few_turns(call: Sizes, head_dim: int) -> bool:
     """Whether so few key tiles add to each tile of dQ that Hopper's ordered backward is quicker.
 
-    It saves two passes over dQ, and pays for each turn. At dim 64 a tile of dQ has twice the rows,
-    so it takes turns half as often.
+    It saves two passes over dQ, and a launch. But its steps are slower, and its key tiles start one
+    after another.
     """
-    tile_q, most = (128, 8) if head_dim <= 64 else (64, 4)
+    tile_q, width = (128, 64) if head_dim <= 64 else (64, 128)
     if call.is_packed:  # some sequences will be much longer than the mean
-        return 2 * call.keys <= most * 128
-    turns = math.ceil(min(call.keys, call.high - call.low + tile_q) / 128)
-    steps = call.lines * call.group * math.ceil(call.queries / tile_q) * turns / H100_SMS
-    return turns <= most and steps >= _TURN * (turns - 1)
+        return call.keys <= 1.5 * width
+    rows = (call.queries * sixths // 6 for sixths in (1, 3, 5))
+    turns = [call.key_blocks(row - row % tile_q, tile_q, 128) for row in rows]
+    per_line = call.group * math.ceil(call.queries / tile_q)
+    tiles = call.lines * per_line / H100_SMS  # of dQ, for each SM
+    steps = max(tiles * sum(turns) / len(turns), 0 if _has_room(call) else per_line)
+    steps += tiles * (max(turns) - min(turns)) / call.group  # short key tiles wait more
+    lost = _ORDERED * steps + _START[width] * (max(turns) - 1)
+    return lost < _PASSES * tiles * head_dim / width + 1
 
 
 def _has_room(call: Sizes) -> bool:

@@ -32,12 +32,8 @@ def splits(*sizes, **options):
 
 
 def test_a_tile_suits_the_queries_that_see_the_same_keys():
-    assert [height(64, n, n) for n in (60, 125, 250, 380)] == [
-        "rows_64",
-        "rows_128",
-        "rows_256",
-        None,
-    ]
+    assert [height(64, n, n) for n in (60, 250, 380)] == ["rows_64", "rows_256", None]
+    assert height(64, 128, 4096) == "rows_128"
     assert height(8, 8192, 8192, causal=True) is None
     assert height(8, 8192, 8192, window=(63, 0)) == "rows_64"
 
