@@ -8,13 +8,12 @@ from flash_ladder.sm100 import tmem_map
 from flash_ladder.tools import cases, grid, peers, results
 from flash_ladder.tools.bench import INVARIANT, Summary, best_peer, file_of, ratio
 from flash_ladder.tools.results import Record
+from flash_ladder.tools.speeds import RESULTS, card, headline, in_words, own_speeds, staleness
 from markdown_tables import rewrite, table
 
 ROOT = Path(__file__).parent.parent
-RESULTS = ROOT / "walkthroughs/results"
 _MANUAL = ("api", "benchmarks", "blackwell", "proofs")
 PAGES = [ROOT / "README.md", *(ROOT / f"walkthroughs/manual/{n}.md" for n in _MANUAL)]
-STALE = " (stale)"
 _TRAINING = ("dense", "gqa", "window", "varlen")
 
 
@@ -23,24 +22,9 @@ def recorded(file: str) -> dict[Stage, Record]:
     return {stage: records[name] for name, stage in ladder.STAGES.items() if name in records}
 
 
-def own_speeds() -> dict[Stage, Record]:
-    """Each stage's record of the cases that it was written for."""
-    files = {file: recorded(file) for file in (results.SPEED, results.MODELS)}
-    found = {s: files[file_of(grid.groups_for(s)[0])].get(s) for s in ladder.STAGES.values()}
-    return {stage: record for stage, record in found.items() if record}
-
-
-def staleness(stage: Stage, record: Record) -> str:
-    return STALE * results.is_stale(stage.name, record)
-
-
 def label(stage: Stage, record: Record | None = None) -> str:
     name = f"**`{stage.name}`**" if stage.top else f"`{stage.name}`"
     return name + (staleness(stage, record) if record else "")
-
-
-def card(record: Record) -> str:
-    return record["machine"]["card"].removeprefix("NVIDIA ").split()[0]
 
 
 def proved(stage: Stage) -> str:
@@ -65,27 +49,13 @@ def how_run(stage: Stage, record: Record | None) -> str:
     return how + (staleness(stage, record) or f" **but for {newer} new cases**" * (newer > 0))
 
 
-def in_own_unit(stage: Stage, tflops: float) -> str:
-    unit = grid.unit_of(grid.first_for(stage).name)
-    return f"{tflops * unit:,.0f} {'GB/s' if stage.serves else 'TFLOP/s'}"
-
-
-def headline(stage: Stage, record: Record) -> tuple[str, Summary] | None:
-    """A stage's mean with its unit, over the cases that it was written for."""
-    if (summary := Summary.of(stage, record["tflops"], grid.groups_for(stage))) is None:
-        return None
-    return in_own_unit(stage, summary.tflops), summary
-
-
 def stages() -> str:
-    runs, speed = recorded(results.PARITY), own_speeds()
+    runs, speed, words = recorded(results.PARITY), own_speeds(), in_words()
     rows = []
     for stage in ladder.STAGES.values():
         figures = ["", "", ""]
         if (record := speed.get(stage)) and (found := headline(stage, record)):
-            mean, summary = found
-            where = f"{mean} on {card(record)}{staleness(stage, record)}"
-            figures = [where, ratio(summary.to_parent), ratio(summary.to_best_peer)]
+            figures = [words[stage], ratio(found[1].to_parent), ratio(found[1].to_best_peer)]
         link = f"[{label(stage)}](kernels/{stage.module.replace('.', '/')}.py)"
         marks = filter(None, (how_run(stage, runs.get(stage)), proved(stage)))
         rows.append([link, stage.idea, *figures, ", ".join(marks)])

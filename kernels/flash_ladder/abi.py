@@ -51,21 +51,25 @@ class Spec:
     """Names from `TRAITS`, in that order."""
     mods: str = field(default="", repr=False)  # the DSL names a kernel after its arguments' reprs
     """The text of a `mods.program`, if there is one."""
+    tuning: tuple[tuple[str, float], ...] = field(default=(), repr=False)
+    """Fields of the kernel's `Config` to override, for an experiment with `run --set`."""
 
     def __str__(self) -> str:
         dims = f"d{self.head_dim}" + (f"v{self.head_dim_v}" * (self.head_dim_v != self.head_dim))
         mods = ["mods_" + hashlib.sha256(self.mods.encode()).hexdigest()[:16]] * bool(self.mods)
-        return "-".join([self.kernel, self.arch, self.dtype, dims, *self.traits, *mods])
+        tuning = (f"{name}={value}" for name, value in self.tuning)
+        return "-".join([self.kernel, self.arch, self.dtype, dims, *self.traits, *mods, *tuning])
 
     def fields(self) -> dict[str, Any]:
         """The spec as files hold it."""
         stored = asdict(self._respelled(_IN_FILES))
-        return {name: value for name, value in stored.items() if name != "mods" or value}
+        return {n: value for n, value in stored.items() if value or n not in ("mods", "tuning")}
 
     @staticmethod
     def from_fields(fields: dict[str, Any]) -> "Spec":
         spec = Spec(**fields)._respelled(_IN_CODE)
-        return replace(spec, traits=ordered(spec.traits))
+        tuning = tuple((name, value) for name, value in spec.tuning)
+        return replace(spec, traits=ordered(spec.traits), tuning=tuning)
 
     def _respelled(self, words: dict[str, str]) -> "Spec":
         kernel, *traits = (words.get(word, word) for word in (self.kernel, *self.traits))

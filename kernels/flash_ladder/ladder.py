@@ -163,6 +163,8 @@ class Stage:
     """Whether its `tiles` honour the `rows_*` traits, which `runtime.query_tiles` chooses."""
     hands_over: tuple[tuple[str, Cause], ...] = ()
     """Stages that take some of its calls. A call goes to the first whose cause holds."""
+    chapter: int | None = None
+    """The chapter of the course that teaches it."""
     narrower: Family | None = None
     """The cards that run it, if it needs an instruction that some of its family's lack."""
 
@@ -269,6 +271,7 @@ _LADDER = (
         teaches=("HMMA.16816",),
         tiles="teaching",
         goes_with="sm80_bwd_basic",
+        chapter=7,
     ),
     Stage(
         "sm80_fwd_swizzle",
@@ -279,6 +282,7 @@ _LADDER = (
         teaches=("LDSM",),
         tiles="teaching",
         goes_with="sm80_bwd_basic",
+        chapter=8,
     ),
     Stage(
         "sm80_fwd",
@@ -289,6 +293,7 @@ _LADDER = (
         teaches=("LDGSTS",),
         tiles="forward",
         goes_with="sm80_bwd",
+        chapter=8,
         top=True,
     ),
     Stage(
@@ -300,6 +305,7 @@ _LADDER = (
         teaches=("HMMA.16816", "ADD.F32.FTZ.RN"),
         tiles="teaching",
         goes_with="sm80_fwd",
+        chapter=9,
         dq=DQ.SUMMED,
     ),
     Stage(
@@ -311,6 +317,7 @@ _LADDER = (
         teaches=("LDGSTS", "LDS."),
         tiles="backward",
         goes_with="sm80_fwd",
+        chapter=9,
         dq=DQ.SUMMED,
         top=True,
         hands_over=(("sm80_bwd_split", _is_deterministic),),
@@ -324,6 +331,7 @@ _LADDER = (
         teaches=(),
         tiles="backward",
         goes_with="sm80_fwd",
+        chapter=9,
         dq=DQ.OWN_KERNEL,
     ),
     Stage(
@@ -335,6 +343,7 @@ _LADDER = (
         teaches=("UTMALDG", "HGMMA", "UTMASTG"),
         tiles="teaching",
         goes_with="sm90_bwd_basic",
+        chapter=10,
     ),
     Stage(
         "sm90_fwd_specialized",
@@ -345,6 +354,7 @@ _LADDER = (
         teaches=("USETMAXREG",),
         tiles="teaching",
         goes_with="sm90_bwd_basic",
+        chapter=10,
     ),
     Stage(
         "sm90_fwd_pingpong",
@@ -355,6 +365,7 @@ _LADDER = (
         teaches=("BAR.ARV",),
         tiles="teaching",
         goes_with="sm90_bwd_basic",
+        chapter=11,
     ),
     Stage(
         "sm90_fwd_overlap",
@@ -365,6 +376,7 @@ _LADDER = (
         teaches=("WARPGROUP.DEPBAR.LE gsb0, 0x1",),
         tiles="teaching",
         goes_with="sm90_bwd_basic",
+        chapter=11,
     ),
     Stage(
         "sm90_fwd",
@@ -375,6 +387,7 @@ _LADDER = (
         teaches=("ATOMG",),
         tiles="forward",
         goes_with="sm90_bwd",
+        chapter=11,
         top=True,
         packs_heads=True,
         has_many_tiles=True,
@@ -388,6 +401,7 @@ _LADDER = (
         teaches=("QGMMA", "E4M3.F32.PACK"),
         tiles="e4m3",
         goes_with="sm90_bwd",
+        chapter=17,
         top=True,
         packs_heads=True,
     ),
@@ -400,6 +414,7 @@ _LADDER = (
         teaches=("LDGSTS",),
         tiles="serving",
         goes_with="sm90_bwd",
+        chapter=15,
         top=True,
         serves=True,
     ),
@@ -412,6 +427,7 @@ _LADDER = (
         teaches=("UTMALDG", "HGMMA"),
         tiles="backward",
         goes_with="sm90_fwd",
+        chapter=12,
         dq=DQ.SUMMED,
     ),
     Stage(
@@ -423,6 +439,7 @@ _LADDER = (
         teaches=("USETMAXREG", "UBLKRED"),
         tiles="backward",
         goes_with="sm90_fwd",
+        chapter=12,
         dq=DQ.SUMMED_IN_FOURS,
         top=True,
         hands_over=(
@@ -441,6 +458,7 @@ _LADDER = (
         teaches=("UBLKCP", "LDG.E.STRONG.GPU"),
         tiles="backward",
         goes_with="sm90_fwd",
+        chapter=12,
         dq=DQ.SUMMED_IN_ORDER,
         hands_over=(("sm90_bwd_split", _lacks_registers), ("sm90_bwd_split", _has_blocks)),
     ),
@@ -453,6 +471,7 @@ _LADDER = (
         teaches=("BAR.ARV",),
         tiles="backward_split",
         goes_with="sm90_fwd",
+        chapter=12,
         dq=DQ.OWN_KERNEL,
     ),
     Stage(
@@ -464,6 +483,7 @@ _LADDER = (
         teaches=("UTCHMMA", "UTCBAR", "LDTM", "STTM"),
         tiles="teaching",
         goes_with="sm100_bwd",
+        chapter=13,
     ),
     Stage(
         "sm100_fwd",
@@ -474,6 +494,7 @@ _LADDER = (
         teaches=("USETMAXREG", "UTCHMMA tmem["),
         tiles="forward",
         goes_with="sm100_bwd",
+        chapter=13,
         top=True,
     ),
     Stage(
@@ -485,6 +506,7 @@ _LADDER = (
         teaches=("UTCHMMA tmem[", "LDTM", "USETMAXREG", "UBLKRED"),
         tiles="backward",
         goes_with="sm100_fwd",
+        chapter=14,
         dq=DQ.SUMMED,
         top=True,
     ),
@@ -497,6 +519,7 @@ _LADDER = (
         teaches=("UTMALDG.4D", "HMMA.16816"),
         tiles="forward",
         goes_with="sm80_bwd",
+        chapter=15,
         top=True,
         serves=True,
     ),
@@ -509,6 +532,7 @@ _LADDER = (
         teaches=("E4M3.UNPACK",),
         tiles="widened",
         goes_with="sm80_bwd",
+        chapter=16,
         top=True,
         serves=True,
         narrower=_READS_E4M3,
@@ -522,6 +546,7 @@ _LADDER = (
         teaches=("QMMA.SF.16832",),
         tiles="e4m3",
         goes_with="sm80_bwd",
+        chapter=16,
         top=True,
         serves=True,
         narrower=_BLOCK_SCALED,

@@ -7,6 +7,7 @@ import pytest
 import stage_tables
 from flash_ladder import cards, ladder
 from flash_ladder.compiling import fingerprint
+from flash_ladder.tools import speeds
 from markdown_tables import refreshed
 
 
@@ -20,7 +21,7 @@ def test_a_changed_kernel_is_marked_stale(monkeypatch):
     records = stage_tables.own_speeds()
     changed = lambda s: "changed" if s.name == "sm80_fwd" else records[s]["fingerprint"]  # noqa: E731
     monkeypatch.setattr(fingerprint, "of_stage", changed)
-    stale = [row for row in stage_tables.means().splitlines() if stage_tables.STALE in row]
+    stale = [row for row in stage_tables.means().splitlines() if speeds.STALE in row]
     assert len(stale) == 1
     assert "`sm80_fwd`" in stale[0]
 

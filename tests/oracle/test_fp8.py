@@ -7,9 +7,9 @@ from torch.testing import assert_close
 
 import flash_oracle
 import fp8_tables
+from flash_ladder.tools.speeds import STALE
 from flash_oracle import fp8
 from markdown_tables import refreshed
-from stage_tables import STALE
 
 E4M3 = torch.float8_e4m3fn
 

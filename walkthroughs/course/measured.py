@@ -13,8 +13,9 @@ from flash_ladder import ladder
 from flash_ladder.tools import grid, machine, prove, results
 from flash_ladder.tools.bench import INVARIANT, best_peer, ratio
 from flash_ladder.tools.results import Record
+from flash_ladder.tools.speeds import RESULTS, card, headline, in_own_unit, own_speeds, staleness
 from profile_stages import METRICS
-from stage_tables import RESULTS, card, headline, how_run, in_own_unit, own_speeds, staleness
+from stage_tables import how_run
 
 COUNTERS = {
     "tensor_core_percent": "Tensor cores busy, %",

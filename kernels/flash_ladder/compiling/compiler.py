@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,8 @@ _TRACING = threading.Lock()  # the DSL keeps what it is tracing in globals
 
 def configure(spec: Spec) -> Config:
     source = sources.of(spec.kernel)
-    return getattr(importlib.import_module(source.tiles_module), source.tiles)(spec)
+    cfg = getattr(importlib.import_module(source.tiles_module), source.tiles)(spec)
+    return replace(cfg, **dict(spec.tuning))
 
 
 def entry_point(cfg: Config) -> Entry:

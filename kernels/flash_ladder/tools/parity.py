@@ -25,7 +25,7 @@ import flash_oracle
 from flash_ladder import api, cards, ladder
 from flash_ladder.runtime import launch as launching
 from flash_ladder.runtime import plan, verdicts
-from flash_ladder.runtime.options import parse
+from flash_ladder.runtime.options import Tables, parse
 from flash_ladder.tools import cases, machine, results
 from flash_ladder.tools.parity_case import ParityCase
 from flash_ladder.tools.workload import FOR_CHECKING, Inputs, stage_argument
@@ -73,8 +73,13 @@ def launch(
 
 def backward_call(stage: ladder.Stage, inputs: Inputs) -> launching.Launcher:
     """For running the backward's kernels one at a time."""
+    made, tables = planned(stage, inputs)
+    return launching.Launcher(made, *inputs.qkv, tables)
+
+
+def planned(stage: ladder.Stage, inputs: Inputs) -> tuple[plan.Plan, Tables]:
     tables, options = parse(stage_argument(stage), FOR_CHECKING | inputs.options, inputs.q.device)
-    return launching.Launcher(plan.get(*inputs.qkv, tables, options, True), *inputs.qkv, tables)
+    return plan.get(*inputs.qkv, tables, options, stage.is_backward), tables
 
 
 def _sum_odo(stage: ladder.Stage, inputs: Inputs, out: Tensor, lse: Tensor) -> dict[str, Tensor]:
@@ -220,6 +225,7 @@ def _work(name: str, only: str, mode: str) -> int:
             wrong = fault(stage, case, "cuda")
             print(wrong or f"PASS {case.name}", flush=True)
             failed |= wrong is not None
+        torch.cuda.empty_cache()  # a few cases take gigabytes, and other jobs may share the card
     return int(failed)
 
 

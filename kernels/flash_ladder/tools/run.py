@@ -16,6 +16,7 @@ from flash_ladder import cards, ladder
 from flash_ladder.compiling import cache, loader
 from flash_ladder.errors import KernelUnavailableError, UnsupportedError
 from flash_ladder.tools import bench, evidence, inspection, machine, parity, prove, run_display
+from flash_ladder.tools.experiments.trial import Trial
 from flash_ladder.tools.workload import Workload
 
 VERSION = 1
@@ -37,12 +38,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dump", type=Path, metavar="DIR", help="write the PTX and the SASS there")
     parser.add_argument("--require-gpu", action="store_true", help="fail if the kernel cannot run")
     parser.add_argument("--prove", action="store_true", help="run all of the stage's proofs")
+    parser.add_argument(
+        "--timeout",
+        type=_at_least(1),
+        help="seconds: for a file, 20 for a launch and 300 for a proof; 60 to check each --set",
+    )
+
+    trying = parser.add_argument_group("experiments on a stage")
+    trying.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE[,VALUE]",
+        help="compile it with another tile_q, tile_k, slots or the like, beside the default",
+    )
+    trying.add_argument("--profile", action="store_true", help="read its counters with ncu")
+    trying.add_argument("--trace", type=Path, metavar="FILE", help="write a timeline for Perfetto")
 
     own = parser.add_argument_group("for a file, which defines @cute.jit attention(q, k, v, out)")
     own.add_argument("--arch", type=_arch, help="default: the GPU's, or the first that compiles")
-    own.add_argument(
-        "--timeout", type=_at_least(1), help="seconds: 20 for a launch, 300 for a proof"
-    )
 
     problem = parser.add_argument_group("the problem; a file's default sizes are smaller")
     for name, gpu in _GPU_SHAPE.items():
@@ -104,15 +118,18 @@ def main(args: argparse.Namespace) -> int:
     if args.stage.lower().endswith(".py") or "/" in args.stage:
         return _main_of_file(args)
     stage = ladder.find(args.stage)
-    if args.arch or args.timeout:
-        raise ValueError("--arch and --timeout are for a file, and not for a stage")
+    if args.arch or (args.timeout and not _is_experiment(args)):
+        raise ValueError("--arch and --timeout are for a file, and not for a stage as it is")
     obstacle, stand_in = machine.why_not(stage, stand_in=True), machine.stands_in(stage)
     if obstacle and args.require_gpu:
         raise UnsupportedError(f"--require-gpu was given, but {obstacle}")
+    if _is_experiment(args) and (args.prove or args.dump):
+        raise ValueError("--prove and --dump do not go with --set, --profile or --trace")
     if args.prove:
         prove.choose([stage.name])  # refuse a stage that has no proofs before any work
+    is_slow = stand_in or (obstacle and not _is_experiment(args))
     workload = replace(
-        _workload(args, _CPU_SHAPE if obstacle or stand_in else _GPU_SHAPE),
+        _workload(args, _CPU_SHAPE if is_slow else _GPU_SHAPE),
         dtype=torch.float8_e4m3fn if ladder.E4M3 in stage.accepts.dtypes else args.dtype,
         e4m3=stage.accepts.e4m3_cache,
     )
@@ -123,6 +140,8 @@ def main(args: argparse.Namespace) -> int:
         "stage": stage.name,
         "problem": _describe(workload),
     }
+    if _is_experiment(args):
+        return _main_of_experiment(Trial(stage, workload, seed=args.seed), args, report)
     report |= {"kernel_ran": obstacle is None, "stand_in": stand_in, "why_not": obstacle}
     if obstacle or args.dump:
         with _step(f"compiling {own_spec}"):
@@ -146,7 +165,27 @@ def main(args: argparse.Namespace) -> int:
     return 0 if report["comparison"]["passed"] and proved else 1
 
 
+def _is_experiment(args: argparse.Namespace) -> bool:
+    return bool(args.set or args.profile or args.trace)
+
+
+def _main_of_experiment(default: Trial, args: argparse.Namespace, report: dict[str, Any]) -> int:
+    if not cache.toolchain():
+        raise KernelUnavailableError("an experiment needs the DSL: install the `kernels` extra")
+    from flash_ladder.tools.experiments import display, experiment  # they import the DSL
+
+    with run_display.progress() as say:
+        report |= experiment.conduct(default, args, say)
+    if args.json:
+        print(json.dumps(report, indent=1))
+    else:
+        display.show(report)
+    return int(any(row["state"] == "failed" for row in report["kernels"]))
+
+
 def _main_of_file(args: argparse.Namespace) -> int:
+    if _is_experiment(args):
+        raise ValueError("--set, --profile and --trace are for a stage, not a file")
     if args.page_size or args.num_splits or args.quantize_q:
         raise ValueError("--page-size, --num-splits and --quantize-q are for a stage, not a file")
     if not cache.toolchain():

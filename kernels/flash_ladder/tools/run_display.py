@@ -13,7 +13,7 @@ from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
 from rich.table import Table
 
 from flash_ladder import ladder
-from flash_ladder.tools import machine, peers, prove
+from flash_ladder.tools import machine, peers, prove, speeds
 
 _MEASURES = {
     "lse": "lse: the log of each row's sum of exponentials.",
@@ -22,7 +22,7 @@ _MEASURES = {
     "norm": "norm: the error of all of out, beside its size.",
     "sum_odo": "sum_odo: each row's sum of O * dO, which dS takes from dP.",
 }
-_STATES = {
+STATES = {
     "passed": "[green]ok[/]",
     "failed": "[bold red]FAILS[/]",
     "not checked": "[bold yellow]NOT CHECKED[/]",
@@ -43,20 +43,23 @@ def progress() -> Iterator[Callable[[str], None]]:
 
 
 def show_ladder(as_json: bool) -> None:
+    recorded = speeds.in_words()
     rows = [
         {"stage": s.name, "parent": s.parent, "idea": s.idea, "arch": s.arch, "top": s.top}
+        | {"chapter": s.chapter, "speed": recorded.get(s)}
         | {"runs_here": machine.why_not(s) is None, "stand_in_here": machine.stands_in(s)}
         for s in ladder.STAGES.values()
     ]
     if as_json:
         print(json.dumps({"version": 1, "stages": rows}, indent=1))
         return
-    table = _table("The ladder", "stage", "the idea that it adds", "here")
-    table.columns[0].no_wrap = True
+    made = table("The ladder", "stage", "the idea that it adds", "ch.", "recorded", "here")
+    made.columns[0].no_wrap, made.collapse_padding, made.pad_edge = True, True, False
     for row in rows:
         here = "runs" if row["runs_here"] else "stand-in" if row["stand_in_here"] else "compiles"
-        table.add_row(str(row["stage"]), str(row["idea"]), here, style="bold" if row["top"] else "")
-    Console().print(table)
+        cells = (str(row[name] or "") for name in ("stage", "idea", "chapter", "speed"))
+        made.add_row(*cells, here, style="bold" if row["top"] else "")
+    Console().print(made)
 
 
 def show_report(stage: ladder.Stage, report: dict[str, Any]) -> None:
@@ -87,7 +90,7 @@ def show_file_report(report: dict[str, Any]) -> None:
     console.print(report["file"], style="bold", markup=False)
     console.print(", ".join(f"{k}={v}" for k, v in report["problem"].items()), "\n", style="dim")
     for check in report["checks"]:
-        console.print(f"{_STATES[check['state']]}  {check['name']}")
+        console.print(f"{STATES[check['state']]}  {check['name']}")
         console.print(textwrap.indent(check["words"], "    "), markup=False)
     if "comparison" in report:
         title = "The kernel against the float64 reference"
@@ -161,14 +164,14 @@ def _evidence(stage: ladder.Stage, report: dict[str, Any]) -> Table:
         rows.append(("not checked", f"other sizes, tiles and head dims; rounding{helpers}"))
     elif "proofs" in report and all(proof["holds"] for proof in report["proofs"]):
         rows.append(("proved", "only what the next table says"))
-    table = _table("", "", "")
-    table.columns[0].no_wrap = True
+    made = table("", "", "")
+    made.columns[0].no_wrap = True
     for label, words in rows:
-        table.add_row(label, escape(words))
-    return table
+        made.add_row(label, escape(words))
+    return made
 
 
-def _table(title: str, *headers: str) -> Table:
+def table(title: str, *headers: str) -> Table:
     return Table(
         *headers,
         title=title,
@@ -183,40 +186,40 @@ def _resources(compiled: dict[str, Any]) -> Table:
     registers = f"{compiled['registers']} a thread"
     if roles := compiled["registers_by_role"]:
         registers += f" at launch; then {' or '.join(map(str, roles))}, by role"
-    table = _table(f"Compiled for {compiled['arch']}", "", "")
-    table.add_row("tile", f"{compiled['tile_q']} queries x {compiled['tile_k']} keys")
-    table.add_row("registers", registers)
-    table.add_row("spilled", f"{compiled['stack_bytes']} bytes")
+    made = table(f"Compiled for {compiled['arch']}", "", "")
+    made.add_row("tile", f"{compiled['tile_q']} queries x {compiled['tile_k']} keys")
+    made.add_row("registers", registers)
+    made.add_row("spilled", f"{compiled['stack_bytes']} bytes")
     used, limit = compiled["shared_bytes"] / 1024, compiled["shared_limit"] / 1024
-    table.add_row("shared memory", f"{used:.0f} of {limit:.0f} KB")
-    return table
+    made.add_row("shared memory", f"{used:.0f} of {limit:.0f} KB")
+    return made
 
 
 def _instructions(compiled: dict[str, Any]) -> Table:
-    table = _table("Instructions in the code", "", "")
-    table.columns[1].justify = "right"
+    made = table("Instructions in the code", "", "")
+    made.columns[1].justify = "right"
     for kind, count in compiled["instructions"].items():
         if count:
-            table.add_row(kind, str(count))
-    return table
+            made.add_row(kind, str(count))
+    return made
 
 
 def _errors(title: str, comparison: dict[str, Any], passed: str) -> Table:
-    table = _table(title, "", "error", "bound", "error / bound", "")
+    made = table(title, "", "error", "bound", "error / bound", "")
     notes = [_MEASURES[m["name"]] for m in comparison["measures"] if m["name"] in _MEASURES]
-    table.caption, table.caption_justify = "\n".join(notes), "left"
+    made.caption, made.caption_justify = "\n".join(notes), "left"
     for m in comparison["measures"]:
         error, bound, ratio = (float(m[name]) for name in ("error", "bound", "ratio"))
         verdict = passed if m["passed"] else "[bold red]WRONG[/]"
-        table.add_row(m["name"], f"{error:.1e}", f"{bound:.1e}", f"{ratio:.2f}", verdict)
-    return table
+        made.add_row(m["name"], f"{error:.1e}", f"{bound:.1e}", f"{ratio:.2f}", verdict)
+    return made
 
 
 def _speed(stage: ladder.Stage, speed: dict[str, Any]) -> Table:
-    table = _table("Speed", "", "ms", "TFLOP/s", f"{stage.name} is")
+    made = table("Speed", "", "ms", "TFLOP/s", f"{stage.name} is")
     notes = {stage.parent: " (parent)", speed["best_peer"]: " (best peer)"}
     for name, ms in speed["ms"].items():
         ratio = "" if name == stage.name else f"{ms / speed['ms'][stage.name]:.2f}x"
         label = peers.NAMES.get(name, name) + notes.get(name, "")
-        table.add_row(label, f"{ms:.3f}", f"{speed['tflops'][name]:.0f}", ratio)
-    return table
+        made.add_row(label, f"{ms:.3f}", f"{speed['tflops'][name]:.0f}", ratio)
+    return made

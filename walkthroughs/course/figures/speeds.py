@@ -10,7 +10,8 @@ from course.figures.canvas import BLUE, COLOURS, GREY, ORANGE, SKY, Picture, pan
 from flash_ladder.ladder import Stage
 from flash_ladder.tools import grid, peers, results
 from flash_ladder.tools.results import Record
-from stage_tables import card, recorded, staleness
+from flash_ladder.tools.speeds import card, staleness
+from stage_tables import recorded
 
 # An H200's published peaks: dense 16-bit FLOPs, and bytes of its memory, each second.
 PEAK_FLOPS, PEAK_BYTES = 989e12, 4.8e12

@@ -1,0 +1,1 @@
+"""What `flash-ladder run` does for `--set`, `--profile` and `--trace`."""
