@@ -18,7 +18,7 @@ from flash_ladder.common.mask import BlockRange, Mask
 from flash_ladder.common.problem import Shape
 from flash_ladder.common.seqlens import SeqlenInfo
 from flash_ladder.hardware.fragments import WARP_ROWS
-from flash_ladder.hardware.scalars import TileCoord
+from flash_ladder.hardware.scalars import TileCoord, select
 
 # A GPU has no integer divider. These turn a division into a multiplication, prepared on the host.
 Divisor: TypeAlias = cute.FastDivmodDivisor
@@ -190,6 +190,21 @@ class Tiling(Generic[Tile]):
         """Whether some places may have no tile."""
         return self.shape.queries.is_varlen
 
+    @property
+    def are_alike(self) -> Boolean:
+        """Whether all the tiles are sure to be about as long, so that sorting gains nothing."""
+        shape = self.shape
+        if shape.queries.is_varlen or shape.block_mask is not None:
+            return Boolean(False)
+        queries, keys = (side.info(Int32(0)).length for side in (shape.queries, shape.keys))
+        mask, rows = shape.window.over(queries, keys), queries
+        if self.of_keys:
+            mask, rows = mask.transposed(queries), keys
+        ends = Int32(0), rows - 1
+        first, last = (mask.last(row) - cutlass.max(mask.first(row), 0) for row in ends)
+        most = cutlass.max(first, last)
+        return most - cutlass.min(first, last) <= most >> 2
+
     def tile(self, line: Int32, place: Int32) -> Tile:
         """The work tile at that place of that line."""
         shape = self.shape
@@ -234,6 +249,9 @@ class LptScheduler(Generic[Tile]):
 
         head      0  0  0  0    1  1  1  1    2  3  2  3  2  3  2  3
         length    4  3  2  1    4  3  2  1    4  4  3  3  2  2  1  1
+
+    If a head has only a few tiles, they then run at different times, and each reads K and V from
+    memory. So tiles that are alike are not sorted at all.
     """
 
     tiling: Tiling[Tile]
@@ -244,7 +262,7 @@ class LptScheduler(Generic[Tile]):
 
     @classmethod
     def of(cls, tiling: Tiling[Tile]) -> "LptScheduler[Tile]":
-        tail_tiles = cls.TAIL_WAVES * tiling.shape.sm_count
+        tail_tiles = select(tiling.are_alike, Int32(1), cls.TAIL_WAVES * tiling.shape.sm_count)
         tail_lines = cute.ceil_div(tail_tiles, tiling.per_line.divisor)
         return cls(tiling, Divisor(cutlass.min(tail_lines, tiling.lines)))
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Int32, cute
+from cutlass import Int32, cute
 
 from flash_ladder.common.config import Config
 from flash_ladder.common.problem import Backward, Shape
@@ -58,18 +58,7 @@ def key_tiles(cfg: Config, problem: Backward, shape: Shape) -> LptScheduler[KeyT
 
 
 def tail_lines(tiling: Tiling[KeyTile]) -> Int32:
-    """How many lines to sort together. Each streams a whole GQA group, so L2 has room for few.
-
-    Sorting parts the tiles of a line, which share their queries. So equal tiles are not sorted.
-    """
+    """How many lines to sort together. Each streams a whole GQA group, so L2 has room for few."""
     waves = cute.ceil_div(LptScheduler.TAIL_WAVES, tiling.group.divisor)
     lines = cutlass.max(cute.ceil_div(waves * tiling.shape.sm_count, tiling.per_line.divisor), 2)
-    return select(_are_equal(tiling.shape), Int32(1), cutlass.min(lines, tiling.lines))
-
-
-def _are_equal(shape: Shape) -> Boolean:
-    """Whether every key tile is sure to see as many queries as every other."""
-    if shape.queries.is_varlen or shape.block_mask is not None:
-        return Boolean(False)
-    queries, keys = (side.info(Int32(0)).length for side in (shape.queries, shape.keys))
-    return cutlass.min(shape.window.left, shape.window.right) >= queries + keys
+    return select(tiling.are_alike, Int32(1), cutlass.min(lines, tiling.lines))

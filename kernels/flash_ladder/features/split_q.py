@@ -182,6 +182,10 @@ class SplitTiling:
     def count(self) -> Int32:
         return self.lines * self.per_line.divisor
 
+    @property
+    def are_alike(self) -> Boolean:
+        return self.whole.are_alike
+
     def tile(self, line: Int32, place: Int32) -> KeyTile:
         line, index = divmod(line, self.splits)
         tile = self.whole.tile(line, place)
