@@ -13,6 +13,9 @@ the same row, each a little after the one before, and the later ones just stop s
 So the longest tiles still go first, and each finds in L2 what its neighbour has just used. For that
 head start, neighbours must not begin together. So the scheduler interleaves a *section* of several
 heads, and other heads' work ids come between those of two neighbours.
+
+With GQA each row goes through all the group's heads, which keeps unequal tiles in step. But under a
+wide window, neighbours start on different rows. There they go head by head, as in `gqa_order`.
 """
 
 from dataclasses import dataclass
@@ -27,6 +30,8 @@ from flash_ladder.common.scheduler import Divisor, KeyTile, LptScheduler, QueryB
 from flash_ladder.common.seqlens import SeqlenInfo
 from flash_ladder.features import gqa_order, split_q
 from flash_ladder.hardware.scalars import quotient, select
+
+_WIDE = 6  # tiles of queries that see one key tile
 
 
 @dataclass(frozen=True)
@@ -45,10 +50,16 @@ class Order:
 
 @dataclass(frozen=True)
 class UpwardBlockRange(QueryBlockRange):
-    """A block range that goes from the last row to the first, and each row through its heads."""
+    """A block range that goes from the last row to the first."""
+
+    by_head: Boolean
+    """Whether it finishes one head before the next. Else each row goes through all the heads."""
+    inner: Divisor
+    """How many rows there are in the first case, and how many heads in the second."""
 
     def at(self, step: Int32 | int) -> tuple[Int32, Int32]:
-        block, member = divmod(Int32(step), self.group)
+        outer, inner = divmod(Int32(step), self.inner)
+        block, member = select(self.by_head, inner, outer), select(self.by_head, outer, inner)
         return self.rows.start(block), self.head_kv * self.group.divisor + member
 
 
@@ -76,7 +87,10 @@ class OrderedTile(KeyTile):
             self._ends_keys, quotient(cutlass.max(self.q.length, 1) - 1, tile_q), seen.last
         )
         rows = BlockRange(last, last - first + 1, tile_q)
-        return UpwardBlockRange(rows, self.head_kv, self.group)
+        band = self.transposed_mask.high - self.transposed_mask.low
+        by_head = (rows.count >= _WIDE) & (band < self.q.length >> 1)
+        inner = Divisor(select(by_head, rows.count, self.group.divisor))
+        return UpwardBlockRange(rows, self.head_kv, self.group, by_head, inner)
 
     def adds_first(self, row: Int32, tile_q: int) -> Boolean:
         """Whether no earlier key tile adds to the tile of dQ that starts at `row`."""

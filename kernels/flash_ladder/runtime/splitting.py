@@ -21,8 +21,8 @@ _LEAST_SECTION = 8
 _WORK_TILE = 3.0  # loading K and V, and storing dK and dV
 _LINK = 2.5  # passing dK and dV from one split to the next
 _TURN = 2.5  # passing a tile of dQ from one key tile to the next
-_START = {64: 0.5, 128: 0.1}  # by width: the loss for each key tile that starts behind another
-_ORDERED = 0.08  # what a step takes longer if its adds are ordered
+_START = 0.35  # what a call loses for each key tile that starts behind another
+_ORDERED = 0.12  # what a step takes longer if its adds are ordered
 _PASSES = 0.8  # clearing a tile of dQ's accumulator, and converting it
 
 _SPREAD = 0.03  # each further split takes this share more time, since CTAs share less in L2
@@ -86,7 +86,7 @@ def takes_few_turns(call: Sizes, head_dim: int) -> bool:
     tiles = call.lines * per_line / H100_SMS  # of dQ, for each SM
     steps = max(tiles * sum(turns) / len(turns), 0 if _has_room(call) else per_line)
     steps += tiles * (max(turns) - min(turns)) / call.group  # short key tiles wait more
-    lost = _ORDERED * steps + _START[width] * (max(turns) - 1)
+    lost = _ORDERED * steps + _START * (max(turns) - 1)
     return lost < _PASSES * tiles * head_dim / width + 1
 
 
