@@ -68,7 +68,7 @@ def test_lengths_and_most_page_sizes_share_one_kernel():
 )
 def test_every_card_takes_every_page_size(arch, expected, page_size):
     for queries in (1, 3000):
-        x = Workload("", 2, queries, 336, page_size=page_size).inputs("meta")
+        x = Workload("", 2, queries, 3360, page_size=page_size).inputs("meta")
         assert flash_ladder.explain(*x.qkv, arch=arch, **x.options).forward == expected.name
 
 

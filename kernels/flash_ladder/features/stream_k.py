@@ -41,6 +41,7 @@ from flash_ladder.hardware import semaphore, warp_scan
 from flash_ladder.hardware.scalars import divide, quotient, select
 
 _LINE, _QUEUE = 0, 1
+_L2_BYTES = 12 << 20  # of K and V, for the heads whose tiles leave the queue together
 
 
 def _add(a: Int32, b: Int32) -> Int32:
@@ -97,6 +98,19 @@ class Sequence:
         tiles, (first, last) = self.tiles * problem.forward.shape.heads_kv, self.ends()
         return Int32(cutlass.min(Int64(tiles) * (first + last) >> 1, TOO_LONG))
 
+    def queued(self, offset: Int32, heads_kv: Int32) -> tuple[Int32, Int32]:
+        """The head and the tile at that place among this sequence's tiles in the queue.
+
+        Its heads come in sections whose keys fit in L2, and in each the longest tiles are first.
+        """
+        unit_bytes = 2 * unit_of(self.cfg) * (self.cfg.width + self.cfg.width_v)
+        fitting = cutlass.max(quotient(Int32(_L2_BYTES // unit_bytes), self.units.count), 1)
+        sections = quotient(heads_kv + fitting - 1, fitting)
+        heads = quotient(heads_kv + sections - 1, sections)
+        section, offset = divide(offset, heads * self.tiles)
+        rank, member = divide(offset, cutlass.min(heads, heads_kv - section * heads))
+        return section * heads + member, self.tiles - 1 - rank
+
     def work_tile(self, head_kv: Int32, tile: Int32, last: Int32, units: Int32) -> Posted:
         """A tile against that many units, from number `last` down, with a final result."""
         per_unit, seen = unit_of(self.cfg) // self.cfg.tile_k, self.keys(tile, self.cfg.tile_k)
@@ -125,7 +139,7 @@ class Rule:
         """The sequence's length on the line, and its number of tiles in the queue. One is 0."""
         sequence, shape = Sequence.of(self.cfg, self.problem, index), self.problem.forward.shape
         units, shortest = sequence.units.count, cutlass.min(*sequence.ends())
-        all_long = (4 * shortest > self.even_share) & (4 * shortest >= 3 * units)
+        all_long = (8 * shortest > self.even_share) & (4 * shortest >= 3 * units)
         on_line = ((sequence.tiles == 1) | all_long) & (units >= self.least)
         tiles = sequence.tiles * shape.heads_kv
         length = quotient(tiles, self.problem.grid.gang) * units
@@ -304,11 +318,10 @@ class StreamKScheduler:
 
     @cute.jit
     def _post_from_queue(self, ring: TileRing, t: Int32, ticket: Int32) -> Int32:
-        """Post that tile, and wait until the next is wanted. A sequence's longest come first."""
+        """Post that tile, and wait until the next is wanted."""
         index, offset = self.batch.find(self.rule, _QUEUE, ticket)
         sequence = Sequence.of(self.cfg, self.problem, index)
-        rank, head_kv = divide(offset, self.problem.forward.shape.heads_kv)
-        tile = sequence.tiles - 1 - rank
+        head_kv, tile = sequence.queued(offset, self.problem.forward.shape.heads_kv)
         units = sequence.keys(tile, unit_of(self.cfg))
         at_once = Int32(1) if cutlass.const_expr(self._by_unit) else units.count
         for done in cutlass.range(0, units.count, at_once, unroll=1):

@@ -5,7 +5,7 @@ Only shapes are used, never lengths, so one captured CUDA graph serves any batch
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from flash_ladder import ladder
@@ -25,6 +25,7 @@ TMA_KEYS = 16
 
 _GANG = 4
 _LEAST_KEYS = 128  # the fewest that are worth a share of their own
+_MERGE_KEYS = 384  # the combine kernel takes as long as a tile of this many
 _MOST_INVARIANT_BYTES = 128 << 20
 _NO_LIMIT = 2**30
 
@@ -76,7 +77,15 @@ def has_odd_pages(k: Meta, tables: dict[str, Meta]) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def layout(call: Serving, spec: Spec, sm_count: int) -> Layout:
+    if ladder.STAGES[spec.kernel].hardware.uses_wgmma and _is_short(call, sm_count):
+        call = replace(call, may_split=False)  # on warp MMA, the warps of a CTA split keys too
     return for_tiles(call, spec, *splitting.tiles_and_ctas(spec, sm_count))
+
+
+def _is_short(call: Serving, sm_count: int) -> bool:
+    """Whether no tile can be so long, beside an SM's other work, that splitting it would pay."""
+    least_tiles = call.sequences * call.heads_kv // sm_count
+    return call.capacity <= _MERGE_KEYS + least_tiles * _LEAST_KEYS
 
 
 def for_tiles(call: Serving, spec: Spec, tile_q: int, tile_k: int, ctas: int) -> Layout:
