@@ -193,7 +193,7 @@ def _make(
 
     stages = list(filter(None, (forward, worker)))
     tmem_stands_in = any(s.hardware.uses_tmem and s.stands_in_on(capability) for s in stages)
-    packs_gqa = varlen or "page_table" in tables or requirements.packs_heads(forward, q, k)
+    packs_gqa = varlen or "page_table" in tables or requirements.packs_heads(forward, needs, sizes)
     traits = requirements.forward_traits(forward, needs, scale, packs_gqa, v_by_key)
     traits |= requirements.gather_trait(forward, needs, arch)
     return Plan(

@@ -21,9 +21,11 @@ class Tile(NamedTuple):
     """Starting and finishing a work tile take as long as this many more keys."""
     alone: float = 1.0
     """How many times longer a work tile takes with no other CTA on its SM to overlap with."""
+    varlen: float = 1.0
+    """How many times longer it takes in the varlen kernel than the others, if it spills there."""
 
 
-# By the tiles' width. The speeds and overheads were fitted to timings on an H200.
+# By the tiles' width. The speeds and overheads were fitted to timings on an H100 and an H200.
 TILES = {
     64: (
         Tile(None, 192, 128, speed=1.0, overhead=40),
@@ -32,7 +34,7 @@ TILES = {
         Tile("rows_64", 64, 64, speed=0.84, overhead=10, alone=2.0),
     ),
     96: (
-        Tile(None, 192, 64, speed=1.0, overhead=100),
+        Tile(None, 192, 64, speed=1.0, overhead=100, varlen=1.4),
         Tile("rows_128", 128, 128, speed=0.85, overhead=90),
     ),
     128: (
@@ -40,7 +42,9 @@ TILES = {
         Tile("rows_64", 64, 64, speed=0.86, overhead=150, alone=1.5),
     ),
 }
+_WIDE = Tile(None, 128, 64, speed=1.0, overhead=80)
 
+_PACKING = 1.3  # how many times longer the varlen kernel takes for the same tiles
 _TALL = 170  # queries
 _SAMPLES = 16  # of a long sequence's tiles
 _SPREAD = (0.3, 0.7, 1.1, 1.9)  # packed sequences' lengths, as shares of their mean
@@ -56,8 +60,19 @@ def tiles_for(dim: int, dim_v: int) -> tuple[Tile, ...]:
 
 def trait(sizes: Sizes, dim: int, dim_v: int, packs_gqa: bool) -> str | None:
     """The trait that asks for the quickest tile, or None for the usual one."""
-    tiles = [_as_loads_allow(tile, dim) for tile in tiles_for(dim, dim_v)]
-    return min(tiles, key=lambda tile: _time(sizes, tile, packs_gqa)).trait if tiles else None
+    return _quickest(sizes, dim, dim_v, packs_gqa)[1].trait
+
+
+def gains_by_packing(sizes: Sizes, dim: int, dim_v: int) -> bool:
+    """Whether dense queries leave so much of a tile empty that PackGQA is worth its cost."""
+    apart, packed = (_quickest(sizes, dim, dim_v, each)[0] for each in (False, True))
+    return packed * _PACKING < apart
+
+
+def _quickest(sizes: Sizes, dim: int, dim_v: int, packs_gqa: bool) -> tuple[float, Tile]:
+    tiles = [_as_loads_allow(tile, dim) for tile in tiles_for(dim, dim_v) or (_WIDE,)]
+    times = (_time(sizes, tile, packs_gqa) * (tile.varlen if packs_gqa else 1) for tile in tiles)
+    return min(zip(times, tiles, strict=True), key=lambda each: each[0])
 
 
 def _as_loads_allow(tile: Tile, dim: int) -> Tile:
@@ -68,18 +83,19 @@ def _as_loads_allow(tile: Tile, dim: int) -> Tile:
 
 def _time(sizes: Sizes, tile: Tile, packs_gqa: bool) -> float:
     heads = sizes.group if packs_gqa else 1  # in each tile
+    lines = sizes.group // heads * (sizes.lines / H100_SMS if sizes.may_follow_batch else 1)
     if sizes.is_packed:
         lengths = (
             sizes._replace(queries=round(share * sizes.queries), keys=round(share * sizes.keys))
             for share in _SPREAD
         )
-        return sum(_line(each, tile, heads)[1] for each in lengths)
+        samples = [_line(each, tile, heads) for each in lengths]
+        mean = sum(total for _, total, _ in samples) / len(samples)
+        return lines * mean + tile.alone * max(samples[-1][0]) / 2
     costs, total, count = _line(sizes, tile, heads)
     if not sizes.may_follow_batch:
-        return total
-    lines = sizes.lines * sizes.group // heads
-    waves = math.ceil(lines * count / H100_SMS)
-    return max(lines * total / H100_SMS, tile.alone * max(costs), waves * min(costs))
+        return lines * total
+    return max(lines * total, tile.alone * max(costs), math.ceil(lines * count) * min(costs))
 
 
 def _line(sizes: Sizes, tile: Tile, heads: int) -> tuple[list[float], float, int]:

@@ -67,10 +67,15 @@ def known_lengths(
     return {s: n for s, n in whole.items() if not {f"cu_seqlens_{s}", f"seqused_{s}"} & set(tables)}
 
 
-def packs_heads(stage: ladder.Stage, q: Meta, k: Meta) -> bool:
-    """Whether short, dense queries should go to the varlen kernel, which has PackGQA."""
-    is_short = q.shape[-3] <= _FEW_ROWS and q.shape[:-1].numel() < shapes.MOST_ROWS
-    return is_short and q.shape[-2] > k.shape[-2] and stage.packs_heads
+def packs_heads(stage: ladder.Stage, needs: ladder.Needs, sizes: Sizes) -> bool:
+    """Whether dense queries should go to the varlen kernel, which has PackGQA."""
+    fits = sizes.lines * sizes.group * sizes.queries < shapes.MOST_ROWS
+    if not (stage.packs_heads and sizes.group > 1 and fits):
+        return False
+    if sizes.queries <= _FEW_ROWS:
+        return True
+    has_choice = stage.has_many_tiles and not needs.options.intersection(ladder.MODS)
+    return has_choice and query_tiles.gains_by_packing(sizes, needs.head_dim, needs.head_dim_v)
 
 
 def forward_traits(
