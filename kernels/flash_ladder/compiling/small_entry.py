@@ -63,6 +63,7 @@ def for_check_seqlens(launch: Launch, cfg: Config) -> Entry:
     @cute.jit
     def run(
         result: cute.Tensor,
+        twin: cute.Tensor,
         of_keys: Int32,
         lse: Int64,
         q: SideScalars,
@@ -76,12 +77,12 @@ def for_check_seqlens(launch: Launch, cfg: Config) -> Entry:
         layout = cute.make_layout((extent, heads, entries), stride=strides)
         LSE = entry.tensor_at(Float32, lse, layout)
         sides = _side("q", q, scalars.batch), _side("k", k, scalars.batch)
-        rest = rows, of_keys != 0, LSE, ErrorLog(scalars.error_log), scalars.sm_count
-        launch(cfg, check_seqlens.Problem(*sides, *rest), stream)
+        rest = of_keys != 0, LSE, ErrorLog(scalars.error_log), scalars.sm_count
+        launch(cfg, check_seqlens.Problem(*sides, rows, matrices(twin), *rest), stream)
 
-    result = fake_tensors.rows(Int16, cute.sym_int(divisibility=8))
+    results = [fake_tensors.rows(Int16, cute.sym_int(divisibility=8)) for _ in range(2)]
     sides = [fake_tensors.numbers(SideScalars) for _ in "qk"]
-    return run, [result, Int32(0), Int64(0), *sides, *fake_tensors.last_arguments(cfg.spec)]
+    return run, [*results, Int32(0), Int64(0), *sides, *fake_tensors.last_arguments(cfg.spec)]
 
 
 def _side(name: str, side: SideScalars, batch: Int32) -> check_seqlens.Side:

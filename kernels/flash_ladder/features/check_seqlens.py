@@ -153,6 +153,8 @@ class Problem:
     k: Side
     result: cute.Tensor
     """O or a gradient, as 16-bit integers: 0 and -1 are zero and NaN in every float format."""
+    twin: cute.Tensor
+    """Another with the same rows, as dV is to dK, or else the same one again."""
     result_is_of_keys: Boolean
     LSE: cute.Tensor
     """Its address is 0 if there is none."""
@@ -214,7 +216,7 @@ def in_every_thread(holds: Boolean) -> Boolean:
 @cute.jit
 def fill(cfg: Config, problem: Problem, sequences: VarlenSeqlens, ctas: Int32) -> None:
     """Write the rows that lie outside every sequence's length. `ctas` share them out."""
-    (extent, dim, heads, entries), LSE = problem.result.shape, problem.LSE
+    (extent, _, heads, entries), LSE = problem.result.shape, problem.LSE
     thread, bits = cute.arch.thread_idx()[0], cute.make_rmem_tensor(8, Int16)
     first = cute.arch.block_idx()[0] * cfg.tile_q + thread // ROW_THREADS
     if sequences.used == 0:  # sequences have no gaps, so only rows after the last can be left out
@@ -229,8 +231,14 @@ def fill(cfg: Config, problem: Problem, sequences: VarlenSeqlens, ctas: Int32) -
             is_rejected = sequences.used_as_given(sequence) == REJECTED
             bits.fill(Int16(-1) if is_rejected else Int16(0))
             for head in cutlass.range(heads, unroll=1):
-                target = cute.logical_divide(problem.result[row, None, head, entry], 8)
-                for piece in cutlass.range(thread % ROW_THREADS, dim // 8, ROW_THREADS, unroll=1):
-                    cute.autovec_copy(bits, target[None, piece])
+                _fill_row(problem.result[row, None, head, entry], bits)
+                _fill_row(problem.twin[row, None, head, entry], bits)
                 if (LSE.iterator.toint() != 0) & (thread % ROW_THREADS == 0):
                     LSE[row, head, entry] = Float32(Float32.nan if is_rejected else -Float32.inf)
+
+
+@cute.jit
+def _fill_row(row: cute.Tensor, bits: cute.Tensor) -> None:
+    pieces, first = cute.logical_divide(row, 8), cute.arch.thread_idx()[0] % ROW_THREADS
+    for piece in cutlass.range(first, cute.size(row) // 8, ROW_THREADS, unroll=1):
+        cute.autovec_copy(bits, pieces[None, piece])

@@ -81,8 +81,9 @@ class Launcher:
         self.scalars = self.scalars._replace(counter=address(self._scratch))
         return splits
 
-    def check_seqlens(self, result: Tensor, of_keys: bool, lse: Tensor | None = None) -> None:
-        """Fill the result's unused rows. From now on, kernels get the checked lengths."""
+    def check_seqlens(self, *results: Tensor, of_keys: bool, lse: Tensor | None = None) -> None:
+        """Fill the unused rows of one or two results. Later kernels get the checked lengths."""
+        result, twin = results[0], results[-1]
         if not (self.plan.batch and result.numel()):
             return
         if self._checked is None:
@@ -104,8 +105,8 @@ class Launcher:
             seqused_q=q.checked_used,
             seqused_k=k.checked_used,
         )
-        bits = result.view(torch.int16)
-        self.launch(self.plan.check_seqlens, bits, int(of_keys), address(lse), q, k, self.scalars)
+        bits = result.view(torch.int16), twin.view(torch.int16)
+        self.launch(self.plan.check_seqlens, *bits, int(of_keys), address(lse), q, k, self.scalars)
 
     def last_argument(self, spec: Spec) -> Scalars | WithExtras:
         """A stage's scalars, and beside them its `Spec.extras` if it has any."""
@@ -207,17 +208,18 @@ def backward(
     dout = tensors.with_room(dout) if plan.needs_room else dout
     has_work = plan.has_queries and plan.has_keys
 
-    def to_write(index: int) -> Tensor:
-        like = (q, k, v)[index]
-        gradient = tensors.to_write(into[index], like, like.shape[-1], like.dtype)
+    def to_write(*indices: int) -> list[Tensor]:
+        pairs = ((into[index], (q, k, v)[index]) for index in indices)
+        gradients = [tensors.to_write(own, like, like.shape[-1], like.dtype) for own, like in pairs]
         if not has_work:
-            gradient.zero_()
+            for gradient in gradients:
+                gradient.zero_()
         if plan.varlen:
-            call.check_seqlens(gradient, of_keys=index > 0)
-        return gradient
+            call.check_seqlens(*gradients, of_keys=indices != (0,))
+        return gradients
 
-    dk, dv = to_write(1), to_write(2)
-    dq = None if plan.converts and has_work else to_write(0)
+    dk, dv = to_write(1, 2)
+    dq = None if plan.converts and has_work else to_write(0)[0]
     dsink = None if tables.sink is None else torch.zeros_like(tables.sink)
     if plan.has_queries:
         statistics, accumulator, sharing, shared = preprocess(call, out, lse, dout, dlse)
@@ -229,7 +231,7 @@ def backward(
     if dq is None:
         assert accumulator is not None
         del statistics, shared  # before dQ is allocated, which is the peak
-        dq = convert_dq(call, accumulator, to_write(0))
+        dq = convert_dq(call, accumulator, to_write(0)[0])
     dq, dk, dv = map(tensors.delivered, (dq, dk, dv), into, call.shapes)
     return dq, dk, dv, dsink
 
