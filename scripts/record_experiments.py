@@ -38,8 +38,7 @@ REPORTED = {
     "16 heads": trial("sm90_fwd_overlap", replace(CROSS, heads=16, heads_kv=16)),
     "long tiles": trial("sm80_fwd", D128, tile_k=128),
     "short tiles": trial("sm80_fwd", D128),
-    "small ring": trial("sm90_fwd_serving", DECODE, tile_k=64, slots=1),
-    "large ring": trial("sm90_fwd_serving", DECODE),
+    "decoding": trial("sm90_fwd_serving", DECODE),
     "dim 32": trial("sm90_fwd", replace(D64, head_dim=32)),
     "dim 128": trial("sm90_fwd", D128),
 }

@@ -104,7 +104,7 @@ def test_probes_bracket_the_softmax_and_leave_nothing_behind(name, tmp_path):
     spec = replace(TRIAL, stage=ladder.find(name)).spec
     (probed := tmp_path / "probed").mkdir(), (plain := tmp_path / "plain").mkdir()
     sites = probes.build(spec, 2**40, probed)
-    assert {"wait", "GEMM", "softmax", "load", "store"} <= {site.kind for site in sites}
+    assert {"barrier", "GEMM", "softmax", "load", "store"} <= {site.kind for site in sites}
     assert any(site.call.startswith("softmax.step(S") for site in sites)
     between_clocks = inspection.sass_of(probed / "kernel.cubin").split("SR_CLOCKLO")
     assert not any("MUFU.EX2" in part and re.search("HG?MMA", part) for part in between_clocks)
@@ -119,10 +119,12 @@ def test_spans_survive_the_clock_wrapping_round_and_drop_earlier_laps():
     ring, top = torch.zeros(8, 4, 4, dtype=torch.int32), 2**31
     ring[4, 0, :3] = torch.tensor([2, -top + 10, -top + 70])
     ring[4, 3, :3] = torch.tensor([1, top - 30, -top + 5])
-    ring[1, 2, :3] = torch.tensor([1, top - timeline.LAP - 9, top - timeline.LAP])
+    ring[1, 2, :3] = torch.tensor([1, top - probes.LAP - 9, top - probes.LAP])
     spans = timeline.spans_in(ring, sites)
     assert spans == [(4, sites[0], 0, 35), (4, sites[1], 40, 100)]
     assert timeline.shares(spans)[4]["GEMM"] == 0.6
+    sites[0] = probes.Site("barrier", "pingpong.wait()", "a.py:1")
+    assert timeline.spans_in(ring, sites)[0].end == 40
     last = timeline.for_perfetto(spans, "title")["traceEvents"][-1]
     assert (last["name"], last["ts"], last["dur"]) == ("gemm()", 0.04, 0.06)
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
-from cutlass import Int32, Int64, cute
+from cutlass import Int32, Int64, Uint32, cute
 
 from flash_ladder import ladder
 from flash_ladder.abi import Spec
@@ -33,16 +33,18 @@ from flash_ladder.sm80.loads import Loader
 from flash_ladder.sm90 import backward, forward
 from flash_ladder.sm90.dq_reduce import DQReduce
 
-WARPS, PLACES, CYCLES_PER_PLACE = 32, 2**18, 16
-RING = (WARPS, PLACES, 4)
+_WARPS, _RECORD_BYTES = 32, 16
+LAP = 2**22
+"""A warp's ring has a byte for each of this many cycles. Of a longer CTA, the last are kept."""
+RING = (_WARPS, LAP // _RECORD_BYTES, 4)
 """The shape of the int32 records: a site's number from 1, two clocks, and padding."""
 
+BARRIER = "barrier"
+"""A warp runs on past such a barrier until it next touches memory, so a probe misses the wait."""
+
 PROBED: dict[str, list[tuple[object, str]]] = {
-    "wait": [
-        *((cute.arch, name) for name in ("mbarrier_wait", "barrier", "sync_threads")),
-        *((module, "wait") for module in (mbarrier, semaphore)),
-        (Loader, "finish"),
-    ],
+    "wait": [(cute.arch, "mbarrier_wait"), (mbarrier, "wait"), (semaphore, "wait")],
+    BARRIER: [(cute.arch, "barrier"), (cute.arch, "sync_threads"), (Loader, "finish")],
     "wait for a GEMM": [(wgmma, "wait")],
     "GEMM": [(wgmma, "gemm"), (mma, "gemm")],
     "load": [(Channel, "fill"), (GatherChannel, "fill"), (Loader, "start"), (Loader, "copy")],
@@ -71,6 +73,7 @@ class Site(NamedTuple):
 
 def build(spec: Spec, ring_address: int, folder: Path) -> list[Site]:
     """Write the probed kernel's files, as `compiler.build` does. The address is compiled in."""
+    assert ring_address % LAP == 0, "a probe takes one instruction to find its place"
     probes = _Probes(ring_address)
     with contextlib.ExitStack() as stack:
         for kind, functions in PROBED.items():
@@ -102,8 +105,8 @@ class _Probes:
 
     def _write(self, site: int, start: Int32, end: Int32) -> None:
         thread = cute.arch.thread_idx()[0]
-        place = PLACES * (thread >> 5) + (end // CYCLES_PER_PLACE & PLACES - 1)
-        address = Int64(self.ring_address) + Int64(16 * place)
+        my_ring = self.ring_address + Int64(LAP * (thread >> 5))
+        address = my_ring | Int64(Uint32(end & LAP - _RECORD_BYTES))
         cute.arch.inline_ptx(
             "st.global.v4.b32 [{$r0}], {{$r1}, {$r2}, {$r3}, {$r3}};",
             read_only_args=[address, Int32(site), start, end],

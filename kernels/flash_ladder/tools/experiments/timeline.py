@@ -1,5 +1,7 @@
 """`run STAGE --trace`: record what each warp of one CTA did, as a trace that Perfetto opens."""
 
+import itertools
+import math
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,9 +16,6 @@ from flash_ladder.tools import timing
 from flash_ladder.tools.experiments import probes
 from flash_ladder.tools.experiments.probes import Site
 from flash_ladder.tools.experiments.trial import Trial
-
-LAP = probes.PLACES * probes.CYCLES_PER_PLACE
-"""The ring holds this many cycles. Of a longer CTA, the last are kept."""
 
 
 class Span(NamedTuple):
@@ -35,7 +34,7 @@ class Recording(NamedTuple):
 
 
 def record(trial: Trial) -> Recording:
-    ring = torch.zeros(probes.RING, dtype=torch.int32, device="cuda")
+    ring = _aligned_ring()
     with tempfile.TemporaryDirectory() as folder:
         sites = probes.build(trial.spec, ring.data_ptr(), Path(folder))
         kernel = loader.library(Path(folder, "kernel.so"))["run"]
@@ -48,15 +47,31 @@ def record(trial: Trial) -> Recording:
     return Recording(spans_in(ring, sites), times["with"] / times["without"])
 
 
+def _aligned_ring() -> Tensor:
+    size = 4 * math.prod(probes.RING)
+    room = torch.zeros(size + probes.LAP, dtype=torch.uint8, device="cuda")
+    return room[-room.data_ptr() % probes.LAP :][:size].view(torch.int32).view(probes.RING)
+
+
 def spans_in(ring: Tensor, sites: Sequence[Site]) -> list[Span]:
     warps, places = ring[..., 0].nonzero().unbind(1)
     records = ring[warps, places].cpu()
     clocks = records[:, 1:3] - records[0, 1]  # in int32, which wraps round as the clock does
-    kept = clocks[:, 1] > clocks[:, 1].max() - LAP
+    kept = clocks[:, 1] > clocks[:, 1].max() - probes.LAP
     clocks = clocks[kept] - clocks[kept].min()
     found = zip(warps.cpu()[kept].tolist(), records[kept, 0].tolist(), clocks.tolist(), strict=True)
     spans = (Span(warp, sites[site - 1], *times) for warp, site, times in found)
-    return sorted(spans, key=lambda span: (span.warp, span.start))
+    return _with_whole_barriers(sorted(spans, key=lambda span: (span.warp, span.start)))
+
+
+def _with_whole_barriers(spans: list[Span]) -> list[Span]:
+    """Let each barrier's span last until its warp's next span starts. See `probes.BARRIER`."""
+    return [
+        span._replace(end=after.start)
+        if span.site.kind == probes.BARRIER and after and after.warp == span.warp
+        else span
+        for span, after in itertools.zip_longest(spans, spans[1:])
+    ]
 
 
 def for_perfetto(spans: Sequence[Span], title: str) -> dict[str, Any]:
