@@ -31,6 +31,7 @@ FILES = (
     results.PARITY,
     results.SPEED,
     results.MODELS,
+    results.MODS,
     "profile.json",
     "costs.json",
     "fp8.json",

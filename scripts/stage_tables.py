@@ -166,7 +166,7 @@ def untuned() -> str:
 
 def mods() -> str:
     stages = "sm90_fwd", "sm90_bwd"
-    return "\n\n".join(by_case(("alibi", "documents"), stage) for stage in stages)
+    return "\n\n".join(by_case(grid.MOD_GROUPS, stage) for stage in stages)
 
 
 def decode() -> str:
@@ -229,7 +229,8 @@ def kernel_lengths() -> str:
 
 def machines() -> str:
     names = ("card", "date", "torch", "cudnn", "nvidia-cutlass-dsl")
-    speed = [r for file in (results.MODELS, results.SPEED) for r in recorded(file).values()]
+    files = results.MODELS, results.SPEED, results.MODS
+    speed = [record for file in files for record in recorded(file).values()]
     rows = dict.fromkeys((*(r["machine"][n] for n in names), r["flash-attn-4"]) for r in speed)
     return table(["Card", "Date", "torch", "cuDNN", "CuTe DSL", "FlashAttention-4"], rows)
 

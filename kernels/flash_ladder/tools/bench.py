@@ -120,7 +120,7 @@ def main(args: argparse.Namespace) -> int:
     files = {file_of(grid.group_of(case.name)) for case in chosen}
     if args.record and chosen != [c for c in grid.GRID if file_of(grid.group_of(c.name)) in files]:
         raise ValueError(
-            "--record takes all of the models' cases, or all of the others, or both: "
+            "--record takes all of the models' cases, of those with mods, or of the others: "
             f"--only {args.only!r} picks just some"
         )
     errors = Console(stderr=True)
@@ -146,11 +146,13 @@ def main(args: argparse.Namespace) -> int:
 
 def file_of(group: str) -> str:
     """The file of results that holds that group of cases."""
+    if group in grid.MOD_GROUPS:
+        return results.MODS
     return results.MODELS if group in grid.MODEL_GROUPS else results.SPEED
 
 
 def save(folder: Path, stages: Sequence[ladder.Stage], by_case: dict[str, Rates]) -> None:
-    for file in (results.SPEED, results.MODELS):
+    for file in (results.SPEED, results.MODELS, results.MODS):
         its = {name: r for name, r in by_case.items() if file_of(grid.group_of(name)) == file}
         records = {stage: _record(stage, its) for stage in stages}
         if timed := {stage: record for stage, record in records.items() if record["tflops"]}:

@@ -35,4 +35,9 @@ def contender(inputs: Inputs) -> Contender | None:
     else:
         attend = theirs.flash_attn_func
     call = functools.partial(attend, *(each.detach() for each in inputs.qkv), **options)
-    return Contender(call, (call(),))
+    try:
+        return Contender(call, (call(),))
+    except RuntimeError as error:
+        if "build does not support" not in str(error):  # as `fa3-fwd` says of fp16
+            raise
+        return None

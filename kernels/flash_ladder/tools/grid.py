@@ -21,6 +21,8 @@ HEADLINE_GROUPS = ("dense", "gqa")
 """The groups that a stage's geometric means are taken over."""
 MODEL_GROUPS = ("train", "same_bits", "serve")
 """Real models' shapes. Their figures are recorded in a file of their own."""
+MOD_GROUPS = ("alibi", "documents")
+"""Likewise, since their one peer is FlexAttention."""
 
 
 def _case(

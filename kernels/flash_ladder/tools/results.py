@@ -9,7 +9,8 @@ from flash_ladder.compiling import fingerprint
 from flash_ladder.tools import machine
 
 VERSION = 1
-PARITY, PROOFS, SPEED, MODELS = "parity.json", "proofs.json", "speed.json", "models.json"
+PARITY, PROOFS = "parity.json", "proofs.json"
+SPEED, MODELS, MODS = "speed.json", "models.json", "mods.json"
 
 Record = dict[str, Any]
 
