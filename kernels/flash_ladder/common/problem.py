@@ -71,7 +71,7 @@ class Accumulator:
     def add(
         self, part: cute.Tensor, q: SeqlenInfo, row: Int32, head: Int32, column: Int32 | int = 0
     ) -> None:
-        """Add a warp's fragment, with one atomic for each element that exists."""
+        """Add a warp's fragment, with one atomic for each element that exists. `column` must."""
         height, width = fragments.tile_shape(part)
         registers = cute.make_tensor(part.iterator, (4, width // 8, height // WARP_ROWS))
         for block in cutlass.range_constexpr(height // WARP_ROWS):

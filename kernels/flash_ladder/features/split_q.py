@@ -108,7 +108,8 @@ class Split:
     ) -> None:
         """Add the earlier splits' sum to a warp's part of dK or dV, and leave it for the next.
 
-        `which` is 0 for dK and 1 for dV. The part starts at `(key, column)`.
+        `which` is 0 for dK and 1 for dV. The part starts at `(key, column)`, and that column
+        must exist.
         """
         if (self.count > 1) & (key < tile.k.length):
             half, block = Int32(column > 0), (tile.k.scratch_start + key) >> 4

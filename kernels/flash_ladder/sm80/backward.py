@@ -34,6 +34,7 @@ def allocate(cfg: Config, rows: int, columns: int) -> cute.Tensor:
     return smem.allocate(cfg.dtype, smem.swizzled(cfg.dtype, (rows, columns), strip))
 
 
+@cute.jit
 def store(
     problem: Backward,
     tile: KeyTile,
@@ -42,6 +43,12 @@ def store(
     dV: cute.Tensor,
     part: Int32 | int = 0,
 ) -> None:
-    """Write a warp's dK and dV: all their columns, or in a team the part-th share of them."""
-    gradients.store_dK(problem, tile, dK, key, part * fragments.tile_shape(dK)[1])
-    gradients.store_dV(problem, tile, dV, key, part * fragments.tile_shape(dV)[1])
+    """Write a warp's dK and dV: all their columns, or in a team the part-th share of them.
+
+    If a head dim ends within the first share, the second holds only padding.
+    """
+    share_k, share_v = (fragments.tile_shape(each)[1] for each in (dK, dV))
+    if problem.dK.shape[1] > share_k or part == 0:
+        gradients.store_dK(problem, tile, dK, key, part * share_k)
+    if problem.dV.shape[1] > share_v or part == 0:
+        gradients.store_dV(problem, tile, dV, key, part * share_v)

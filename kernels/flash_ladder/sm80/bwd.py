@@ -139,8 +139,11 @@ def add_dQ(
     row: Int32,
     head: Int32,
 ) -> None:
-    """`dQ += dS K`, cut into blocks of 32 columns that the warps share out."""
-    warps, across = backward.warps(cfg), cfg.width // 32
+    """`dQ += dS K`, cut into blocks of 32 columns that the warps share out.
+
+    The tiles may be wider than the head dim by a whole block, which has no place in dQ.
+    """
+    warps, across = backward.warps(cfg), cute.ceil_div(cfg.spec.head_dim, 32)
     height = 32 if cutlass.const_expr(cfg.tile_q // 32 * across >= warps) else 16
     blocks = cfg.tile_q // height * across
     for first in cutlass.range_constexpr(0, blocks, warps):
