@@ -42,6 +42,7 @@ nav:
           - 15_decoding.ipynb
           - 16_fp8.ipynb
           - 17_sm90_fp8.ipynb
+      - 18_profiling.ipynb
       - exercises/index.md
   - The manual:
       - manual/install.md

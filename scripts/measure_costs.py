@@ -95,8 +95,8 @@ def main() -> None:
     }
     print(json.dumps(record))
     if args.record:
-        stage = str(flash_ladder.explain(*Workload("").inputs("cuda").qkv).backward)
-        results.update(args.record / "costs.json", {ladder.STAGES[stage]: record})
+        stage = ladder.find(str(flash_ladder.explain(*Workload("").inputs("cuda").qkv).backward))
+        results.write(args.record / "costs.json", results.stamped({stage: record}))
 
 
 if __name__ == "__main__":

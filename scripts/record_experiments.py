@@ -49,11 +49,16 @@ SETTINGS = ("tile_q=128,192,256", "tile_k=64,128")
 
 
 def traces(stages: Sequence[str]) -> Records:
-    """The four warps of a warpgroup move together, so only the first of each is kept."""
+    """Of the warps that load, and of the first of each warpgroup, whose four move together."""
     records: Records = {}
     for name in stages:
         spans, slowdown = timeline.record(trial(name, D128))
-        kept = [span for span in spans if span.warp % 4 == 0 and span.start < KEPT_CYCLES]
+        warps = {
+            warp
+            for warp, site, *_ in spans
+            if site.kind == "load" or (site.kind == "GEMM" and warp % 4 == 0)
+        }
+        kept = [span for span in spans if span.warp in warps and span.start < KEPT_CYCLES]
         sites = list(dict.fromkeys(span.site for span in kept))
         by_warp = defaultdict(list)
         for warp, site, start, end in kept:
@@ -99,7 +104,11 @@ def main() -> None:
     parser.add_argument("--record", type=Path, metavar="DIR", required=True, help="for WHAT.json")
     args = parser.parse_args()
     machine.stages(TRACED)
-    makers = {"traces": lambda: traces(args.stages or TRACED), "reports": reports, "sweeps": sweeps}
+    makers = {
+        "traces": lambda: traces(args.stages or TRACED),
+        "reports": reports,
+        "sweeps": sweeps,
+    }
     results.update(args.record / f"{args.what}.json", makers[args.what]())
 
 

@@ -113,7 +113,7 @@ def main() -> int:
         example = torch.empty(1, 1, 1, HEAD_DIM, dtype=torch.bfloat16, device="cuda")
         stage = ladder.find(str(flash_ladder.explain(example, example, example).backward))
         record = {"steps": args.steps, "losses": curves, "gaps": gaps}
-        results.update(args.record / "training.json", {stage: record})
+        results.write(args.record / "training.json", results.stamped({stage: record}))
     return 0 if gaps["ours"] < MOST_GAP else 1
 
 

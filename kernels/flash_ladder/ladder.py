@@ -239,6 +239,10 @@ def _has_blocks(needs: Needs) -> str | None:
     return "a block mask" if "block_mask" in needs.options else None
 
 
+def _cannot_take_turns(needs: Needs) -> str | None:
+    return _has_blocks(needs) and _is_deterministic(needs)
+
+
 def _lacks_registers(needs: Needs) -> str | None:
     """Why Hopper's fused backward lacks the registers for this call, or None if it has them."""
     if needs.head_dim > 128 or needs.head_dim_v > (64 if needs.head_dim <= 64 else 128):
@@ -444,7 +448,7 @@ _LADDER = (
         top=True,
         hands_over=(
             ("sm90_bwd_split", _lacks_registers),
-            ("sm90_bwd_split", lambda needs: _has_blocks(needs) and _is_deterministic(needs)),
+            ("sm90_bwd_split", _cannot_take_turns),
             ("sm90_bwd_ordered", _is_deterministic),
             ("sm90_bwd_ordered", _sees_few_keys),
         ),

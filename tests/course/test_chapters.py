@@ -72,9 +72,14 @@ def test_every_exercise_is_set_once_and_listed():
     assert sorted(listed) == sorted(EXERCISES + track.NAMES)
 
 
-def test_every_stage_has_a_heading():
-    prose = "\n".join(cell.source for cell in cells("markdown"))
-    assert set(re.findall(r"^## (sm\w+):", prose, re.MULTILINE)) == ladder.STAGES.keys()
+def test_every_stage_has_a_heading_in_its_chapter():
+    found = {
+        name: label
+        for label, path in chapters.BY_LABEL.items()
+        for cell in chapters.read(path).cells
+        for name in re.findall(r"^## (sm\w+):", cell.source, re.MULTILINE)
+    }
+    assert found == {name: str(stage.chapter) for name, stage in ladder.STAGES.items()}
 
 
 def test_the_site_draws_its_formulas_and_needs_no_network(tmp_path):

@@ -16,11 +16,11 @@ from course import (
     blackwell,
     dsl,
     grading,
-    hopper,
     measured,
     schedule,
     source,
     timing_model,
+    traces,
 )
 from course.figures import tiles
 from course.timing_model import Signal, Start, Wait
@@ -72,22 +72,16 @@ def test_roles_share_a_unit_and_wait_for_each_other():
         timing_model.play({"a": [Wait(1), Signal(2)], "b": [Wait(2), Signal(1)]})
 
 
-@pytest.mark.parametrize(
-    ("stages", "softmax"),
-    [
-        (("sm90_fwd_specialized", "sm90_fwd_pingpong"), 1),
-        (("sm90_fwd_pingpong", "sm90_fwd_overlap"), 1.5),
-        (("sm90_bwd_basic", "sm90_bwd"), 1),
-    ],
-)
-def test_each_timeline_shows_its_overlap(stages, softmax):
-    played = [timing_model.play(hopper.roles(stage, 8, softmax)) for stage in stages]
-    gemms = [
-        sorted(j.request.label for j in jobs if j.request.unit == "tensor cores") for jobs in played
-    ]
-    assert gemms[0] == gemms[1]
-    before, after = (max(job.ended for job in jobs) for jobs in played)
-    assert after < 0.95 * before
+def test_a_trace_says_how_far_two_softmaxes_meet():
+    def steps(first):
+        starts = range(first, 500, 100)
+        return [traces.Span("softmax", "softmax.step(S)", start, start + 40) for start in starts]
+
+    producer = [traces.Span("load", "K.load(0)", 0, 5)]
+    for lag, share in ((0, 1), (30, 0.25), (50, 0)):
+        trace = traces.Trace("", {0: producer, 4: steps(0), 8: steps(lag)})
+        assert (trace.consumers, trace.cycles_per_step) == ([4, 8], 100)
+        assert trace.share_in_softmax_together == share
 
 
 @pytest.mark.parametrize("stage", ["sm100_fwd_tcgen05", "sm100_fwd", "sm100_bwd"])

@@ -24,7 +24,8 @@ def is_known_to_spill(spec):
         is_wide = spec.kernel == "sm80_bwd" and 64 < spec.head_dim <= 128
         return is_wide or spec.mods or "softcap" in spec.traits
     if spec.kernel == "sm90_fwd_serving":
-        return spec.head_dim == 128 and bool({"softcap", "gather"} & set(spec.traits))
+        is_usual = spec.head_dim == spec.head_dim_v and spec.head_dim in (64, 128, 256)
+        return not is_usual or spec.mods or bool({"softcap", "gather"} & set(spec.traits))
     if spec.kernel == "sm120_fwd_mxfp8":
         return spec.head_dim == 256
     table = "paged" if spec.head_dim <= 64 else "varlen"

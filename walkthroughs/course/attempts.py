@@ -53,6 +53,8 @@ def like(right: Any, given: Any, name: str) -> Any:
         return given
     if isinstance(right, int) and _is_whole(given):
         return int(given)
+    if isinstance(right, float) and isinstance(given, numbers.Real):
+        return float(given)
     if isinstance(right, range) and isinstance(given, Iterable) and not _is_whole(given):
         return [like(0, each, f"each of {name}") for each in given]
     raise FormError(f"{name} must be {_kind(right)}, but it returned {_kind(given)}")

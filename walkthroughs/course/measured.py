@@ -1,6 +1,7 @@
 """A stage's counters, speed and accuracy: as recorded, and from a GPU here if there is one."""
 
 import json
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -63,7 +64,7 @@ def by_dim(*stages: str) -> Text:
     """The recorded speeds on one problem for each head dim, which a mean would blur together."""
     records = {stage: recorded(results.SPEED, stage) for stage in stages}
     rows = (
-        [_heading(stage, record), *(f"{tflops(stage, c):.0f}" for c in _CASE_BY_DIM.values())]
+        [heading(stage, record), *(f"{tflops(stage, c):.0f}" for c in _CASE_BY_DIM.values())]
         for stage, record in records.items()
     )
     cards = " and ".join(sorted(set(map(card, records.values()))))
@@ -79,7 +80,7 @@ def by_case(stage: str) -> Text:
         [f"`{case}`", *(f"{rates[name]:,.0f}" for name in (parent, stage, best_peer(rates)))]
         for case, rates in record["tflops"].items()
     )
-    header = ["Case", f"`{parent}`", _heading(stage, record), "Best peer"]
+    header = ["Case", f"`{parent}`", heading(stage, record), "Best peer"]
     return replace(table(header, rows, f"*TFLOP/s, recorded on an {card(record)}.*"), quoted=True)
 
 
@@ -98,30 +99,24 @@ def on_models(names: Sequence[str], *stages: str) -> Text:
         for case, rates in records[0]["tflops"].items()
         if any(name in case for name in names)
     ]
-    header = ["Case", *map(_heading, stages, records), "Best peer"]
+    header = ["Case", *map(heading, stages, records), "Best peer"]
     return replace(
         table(header, rows, f"*TFLOP/s, recorded on an {card(records[0])}.*"), quoted=True
     )
 
 
-def metric_names() -> Text:
-    """What Nsight Compute calls each row of `profile`."""
-    rows = ([label, f"`{METRICS[name]}`"] for name, label in COUNTERS.items())
-    return replace(table(["Counter", "Its name in Nsight Compute"], rows), quoted=True)
-
-
 def profile(*stages: str) -> Text:
     """Nsight Compute's counters, side by side."""
     records = [recorded("profile.json", stage) for stage in stages]
-    header = map(_heading, stages, records)
+    header = map(heading, stages, records)
     shown = DECODING_COUNTERS if ladder.find(stages[-1]).serves else COUNTERS
     rows = (
-        [label, *(_count(record["counters"][name]) for record in records)]
+        [label, *(count(record["counters"][name]) for record in records), wrapped(METRICS[name])]
         for name, label in shown.items()
     )
     cases = " and ".join(dict.fromkeys(f"`{record['case']}`" for record in records))
     caption = f"*Recorded on an {card(records[0])}, on {cases}.*"
-    return replace(table(["Counter", *header], rows, caption), quoted=True)
+    return replace(table(["Counter", *header, "Its name in `ncu`"], rows, caption), quoted=True)
 
 
 def decoding(*stages: str, group: str = "decode") -> Text:
@@ -138,7 +133,7 @@ def decoding(*stages: str, group: str = "decode") -> Text:
                     *(f"{f * grid.unit_of(case):,.0f}" for f in figures),
                 ]
             )
-    header = map(_heading, stages, records)
+    header = map(heading, stages, records)
     caption = f"*GB/s of a 16-bit cache, recorded on an {card(records[-1])}.*"
     return replace(table(["Sequences x keys", *header, "Best peer"], rows, caption), quoted=True)
 
@@ -160,17 +155,22 @@ def serving(names: Sequence[str], *stages: str, invariant: bool = False) -> Text
         figures += [rates[last + INVARIANT]] if invariant else []
         figures.append(rates[str(best_peer(rates))])
         rows.append([f"`{name}`", *(f"{case.flops() / rate / 1e6:,.1f}" for rate in figures)])
-    header = [_heading(stage, records[stage]) for stage in stages]
+    header = [heading(stage, records[stage]) for stage in stages]
     header += ["with `batch_invariant`"] if invariant else []
     caption = f"*Microseconds, so less is better. Recorded on an {card(records[last])}.*"
     return replace(table(["Batch", *header, "Best peer"], rows, caption), quoted=True)
 
 
-def _heading(stage: str, record: Record) -> str:
+def heading(stage: str, record: Record) -> str:
     return f"`{stage}`{staleness(ladder.find(stage), record)}"
 
 
-def _count(value: float) -> str:
+def wrapped(metric: str) -> str:
+    """A counter's name in small type, with places at which a narrow page may break it."""
+    return "<small>" + re.sub(r"(_+)", r"\1<wbr>", metric).replace("_", r"\_") + "</small>"
+
+
+def count(value: float) -> str:
     return f"{value / 1e6:,.1f} million" if value > 1000 else f"{value:.2f}".removesuffix(".00")
 
 

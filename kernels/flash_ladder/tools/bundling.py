@@ -82,7 +82,11 @@ def with_siblings(spec: Spec) -> list[Spec]:
     if stage and stage.has_many_tiles and not (spec.mods or "paged" in spec.traits):
         others = [trait for trait in spec.traits if not trait.startswith("rows_")]
         heights = [tile.trait for tile in query_tiles.tiles_for(spec.head_dim, spec.head_dim_v)]
-        traits = (ordered([*others, *filter(None, [height])]) for height in heights)
+        packings = [[], ["varlen"]]  # dense queries may go to the kernel that has PackGQA
+        traits = (
+            ordered([*others, *packing, *filter(None, [height])])
+            for packing, height in itertools.product(packings, heights or [None])
+        )
         return [spec, *(replace(spec, traits=each) for each in traits)]
     if not stage or stage.dq not in _TWINS or spec.program.blocks:
         return [spec]

@@ -1,6 +1,7 @@
 """`run` with `--set`, `--profile` and `--trace`."""
 
 import json
+import pickle
 import re
 import shutil
 import subprocess
@@ -33,6 +34,11 @@ def run(capsys, words):
 def test_several_values_make_every_combination():
     found = sweep.tunings(["Tile-K=64, 128,64", "resident_in_registers=True", "tile_k=32"])
     assert found == [(("tile_k", k), ("resident_in_registers", True)) for k in (64, 128, 32)]
+
+
+def test_a_trial_of_any_stage_can_be_sent_to_another_process():
+    trials = [replace(TRIAL, stage=stage) for stage in ladder.STAGES.values()]
+    assert pickle.loads(pickle.dumps(trials)) == trials
 
 
 def test_a_tuned_kernel_has_a_place_of_its_own_in_the_cache():

@@ -13,8 +13,8 @@ from flash_ladder.tools.results import Record
 from flash_ladder.tools.speeds import card, staleness
 from stage_tables import recorded
 
-# An H200's published peaks: dense 16-bit FLOPs, and bytes of its memory, each second.
-PEAK_FLOPS, PEAK_BYTES = 989e12, 4.8e12
+# An H100's published peaks: dense 16-bit FLOPs, and bytes of its memory, each second.
+PEAK_FLOPS, PEAK_BYTES = 989e12, 3.35e12
 
 
 def ladder() -> Picture:
@@ -88,7 +88,7 @@ def roofline(
 
     figure, ax = panels(3.6)
     corners = (0.5, PEAK_FLOPS / PEAK_BYTES, 3e4)
-    ax.loglog(corners, [roof(x) for x in corners], color="k", label="an H200's published peaks")
+    ax.loglog(corners, [roof(x) for x in corners], color="k", label="an H100's published peaks")
     for name, x in intensities.items():
         ax.plot(x, roof(x), "o", color="w", markeredgecolor=ORANGE, markeredgewidth=2)
         ax.annotate(name, (x, roof(x)), (-5, 7), textcoords="offset points", ha="right", size=8)

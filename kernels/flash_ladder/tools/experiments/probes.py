@@ -23,6 +23,7 @@ from cutlass import Int32, Int64, Uint32, cute
 from flash_ladder import ladder
 from flash_ladder.abi import Spec
 from flash_ladder.common import epilogue, gradients
+from flash_ladder.common.problem import Accumulator
 from flash_ladder.common.softmax import Softmax
 from flash_ladder.compiling import compiler
 from flash_ladder.features import split_kv
@@ -56,6 +57,8 @@ PROBED: dict[str, list[tuple[object, str]]] = {
     "store": [
         *((module, "store") for module in (forward, backward, epilogue, split_kv)),
         (DQReduce, "send"),
+        (Accumulator, "add"),
+        (backward.Exchange, "share"),
     ],
 }
 

@@ -45,8 +45,10 @@ class Trial:
         return self._prepare(self.workload.inputs("cuda", self.seed), kernel)[1]
 
     def compare(self, kernel: loader.Kernel | None = None) -> list[flash_oracle.Comparison]:
-        """On the problem itself, and on one whose lengths fill no tile."""
-        return [self._compare(each, kernel) for each in (self.workload, _ragged(self.workload))]
+        """On the problem itself and, unless tables give its lengths, on some that fill no tile."""
+        has_tables = self.workload.options.keys() & ladder.VARLEN
+        workloads = [self.workload, *[_ragged(self.workload)] * (not has_tables)]
+        return [self._compare(each, kernel) for each in workloads]
 
     def _compare(self, workload: Workload, kernel: loader.Kernel | None) -> flash_oracle.Comparison:
         inputs = workload.inputs("cuda", self.seed)
