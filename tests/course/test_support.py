@@ -280,5 +280,5 @@ def test_the_tables_of_speeds_give_the_recorded_figures():
     assert figures(by_dim, "sm90_fwd") == [round(measured.tflops("sm90_fwd", c)) for c in cases]
 
     for case, rates in measured.recorded("speed.json", "sm90_fwd_fp8")["tflops"].items():
-        wanted = rates["sm90_fwd"], rates["sm90_fwd_fp8"], max(rates["fa4"], rates["cudnn"])
+        wanted = rates["sm90_fwd"], rates["sm90_fwd_fp8"], max(rates["fa3"], rates["fa4"])
         assert figures(measured.by_case("sm90_fwd_fp8"), case) == list(map(round, wanted))

@@ -46,7 +46,8 @@ def counters(*names: str) -> Text:
         [meaning, *(_number(each[metric]) for each in reports), wrapped(metric)]
         for metric, meaning in COUNTERS.items()
     )
-    header = ["Counter", *(name.capitalize() for name in names), "Its name in `ncu`"]
+    columns = [name.capitalize() for name in names] if len(names) > 1 else ["Value"]
+    header = ["Counter", *columns, "Its name in `ncu`"]
     return replace(table(header, rows, _report(names[0])[1]), quoted=True)
 
 

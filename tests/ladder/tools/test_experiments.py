@@ -105,6 +105,25 @@ def test_each_trial_gets_the_counters_of_its_longest_kernel(monkeypatch):
 
 
 @pytest.mark.usefixtures("dsl")
+def test_only_a_kernel_that_passed_is_profiled(capsys, monkeypatch):
+    sizes = {"registers": 240, "stack_bytes": 0, "shared_bytes": 2048}
+    rows = [
+        {"label": "default", "state": "passed", "ms": 1.0, "tflops": 500.0, **sizes},
+        {"label": "tile_k=64", "state": "failed", "why": "gives a wrong out", **sizes},
+    ]
+    monkeypatch.setattr(sweep, "compare", lambda *_: rows)
+    monkeypatch.setattr(machine, "why_not", lambda *_, **__: None)
+    monkeypatch.setattr(machine, "describe", lambda: {"card": "H100"})
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
+    ncu_prints(monkeypatch, (0, "1,234.5"))
+    status, out, _ = run(capsys, f"{STAGE.name} --set tile_k=64 --profile")
+    assert status == 1
+    assert out.count("1,234.50") == len(counters.COUNTERS)
+    for words in ("gpu__time_duration.sum", "tile_k=64 gives a wrong out.", "1 of 2 kernels FAIL"):
+        assert words in out
+
+
+@pytest.mark.usefixtures("dsl")
 @pytest.mark.parametrize("name", ["sm80_fwd", "sm90_fwd_overlap"])
 def test_probes_bracket_the_softmax_and_leave_nothing_behind(name, tmp_path):
     spec = replace(TRIAL, stage=ladder.find(name)).spec
