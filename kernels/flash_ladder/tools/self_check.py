@@ -17,12 +17,7 @@ from flash_ladder.compat import direct
 from flash_ladder.compiling import loader
 from flash_ladder.runtime import verdicts
 from flash_ladder.tools import parity
-from flash_ladder.tools.workload import FOR_CHECKING, Inputs, Workload, stage_argument
-
-
-def _peaked(inputs: Inputs) -> Inputs:
-    """A few keys carry each row, so that one wrong key shows in out."""
-    return replace(inputs, q=4 * inputs.q)
+from flash_ladder.tools.workload import FOR_CHECKING, Inputs, Workload, peaked, stage_argument
 
 
 def workloads(spec: Spec) -> list[Workload]:
@@ -36,7 +31,7 @@ def workloads(spec: Spec) -> list[Workload]:
     }
     options = {name: v for trait in spec.traits for name, v in by_trait.get(trait, {}).items()}
     dims, dtype = (spec.head_dim, spec.head_dim_v), getattr(torch, spec.dtype)
-    full = Workload("full", 2, 333, 640, 4, 2, *dims, dtype, options, edit=_peaked)
+    full = Workload("full", 2, 333, 640, 4, 2, *dims, dtype, options, edit=peaked)
     full = replace(full, e4m3="e4m3" in spec.traits)
     causal = replace(full, name="causal", options=options | {"causal": True})
     if not ladder.STAGES[spec.kernel].serves:

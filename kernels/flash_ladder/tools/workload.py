@@ -54,6 +54,11 @@ class Inputs:
 Edit = Callable[[Inputs], Inputs]
 
 
+def peaked(inputs: Inputs) -> Inputs:
+    """A few keys carry each row, so that one wrong key shows in out."""
+    return dataclasses.replace(inputs, q=4 * inputs.q)
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str

@@ -13,7 +13,7 @@ from flash_ladder.abi import Spec
 from flash_ladder.compiling import loader
 from flash_ladder.runtime import launch
 from flash_ladder.tools import machine, parity
-from flash_ladder.tools.workload import Inputs, Workload
+from flash_ladder.tools.workload import Inputs, Workload, peaked
 
 Tuning = tuple[tuple[str, float], ...]
 """Fields of the kernel's `Config`, each with the value that it gets."""
@@ -93,5 +93,5 @@ def _ragged(workload: Workload) -> Workload:
         batch=1,
         seqlen_q=min(workload.seqlen_q, _RAGGED_QUERIES),
         seqlen_k=-(-_RAGGED_KEYS // page) * page,
-        edit=lambda inputs: replace(inputs, q=4 * inputs.q),  # so that one wrong key shows
+        edit=peaked,
     )
