@@ -17,6 +17,9 @@ TRAITS = {
     "any_scale": "the scale may be zero or negative",
     "softcap": "scores go through tanh",
     "sink": "a logit for each head joins the softmax",
+    "dropout": "some weights are dropped",
+    "return_max_logit": "each row's largest score is stored",
+    "bias_tiles": "`score_mod` only adds a bias, which TMA loads a tile at a time",
     "varlen": "sequences are packed, or partly used",
     "accumulate": "dQ is summed in fp32 in global memory",
     "in_fours": "that sum keeps each lane's four registers together",
@@ -80,19 +83,36 @@ class Spec:
         return parse(self.mods)
 
     @property
+    def runs_mods(self) -> bool:
+        """Whether the kernel runs any of its program on each score. A bias in tiles needs none."""
+        return bool(
+            self.program.results.keys() - ({"score"} if "bias_tiles" in self.traits else set())
+        )
+
+    @property
+    def tiled_extra(self) -> str | None:
+        """Which of the `extras` is the bias that TMA loads, if any is."""
+        read = self.program.bias if "bias_tiles" in self.traits else None
+        return None if read is None else f"table {self.program.table_of(read)}"
+
+    @property
     def writes_dq(self) -> bool:
         """Whether this backward writes dQ itself. Else it leaves a sum for `convert_dq`."""
         return "in_order" in self.traits or "accumulate" not in self.traits
 
     @property
     def extras(self) -> dict[str, Table]:
-        """The tensors that only some kernels take, in the order in which they are passed."""
+        """What only some kernels take, in the order in which it is passed. Rank 0 is a number."""
         extras: dict[str, Table] = {}
         if self.dtype == E4M3:
             extras |= dict.fromkeys(DESCALES, Table("float32", 2))
             extras["room_for_V"] = Table("uint8", 3)
         if "paged" in self.traits:
             extras["page_table"] = Table("int32", 2)
+        if "dropout" in self.traits:
+            extras |= DROPOUT
+        if "return_max_logit" in self.traits:
+            extras["row_max"] = Table("float32", 3)
         return extras | self.captured
 
     @property
@@ -114,6 +134,13 @@ def held(**traits: bool) -> tuple[str, ...]:
 
 
 DESCALES = ("q_descale", "k_descale", "v_descale")
+
+DROPOUT = {
+    "seed": Table("int64", 1),
+    "least_kept": Table("int32", 0),
+    "kept_scale": Table("float32", 0),
+}
+"""Dropout's extras. `features.dropout` says what each one is."""
 
 Address = NewType("Address", int)
 """The address of a contiguous tensor on the GPU, or 0 for none. Other numbers have 32 bits."""
@@ -197,6 +224,18 @@ class BackwardScalars(NamedTuple):
     key_semaphores: Address = NULL
     query_semaphores: Address = NULL
     section_lines: int = 1
+
+
+class GradientScalars(NamedTuple):
+    """What `table_gradient` takes besides: where its sum goes, and how many CTAs share a loop."""
+
+    gradient: Address
+    groups: int
+    members: int
+    """Of each group. `sm80.table_gradient` says what those are."""
+    query_parts: int
+    key_parts: int
+    member_parts: int
 
 
 class SideScalars(NamedTuple):

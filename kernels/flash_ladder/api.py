@@ -12,35 +12,39 @@ from flash_ladder import cards, dispatch, ladder, torch_internals
 from flash_ladder.abi import DESCALES
 from flash_ladder.errors import UnsupportedError
 from flash_ladder.runtime import as_mods, ops, plan, shapes
-from flash_ladder.runtime.options import PLAIN, TABLES, flatten, parse
+from flash_ladder.runtime.arguments import described
+from flash_ladder.runtime.launch import Results, with_max_logit
+from flash_ladder.runtime.options import PLAIN, TABLES, flatten, mods_of, parse
 from flash_oracle.layout import layout_of
 from flash_oracle.options import Options as OracleOptions
 
 StageChoice = str | tuple[str | None, str | None] | None
 
-_READY = PLAIN | {"page_table", "seqused_k", "sink", "max_seqlen_q", "max_seqlen_k"}
+_READY = PLAIN - {"dropout"} | {"page_table", "seqused_k", "sink", "max_seqlen_q", "max_seqlen_k"}
 """The options that need not be `prepared`."""
 
 
 def attention(
     q: Tensor, k: Tensor, v: Tensor, stage: StageChoice = None, **options: Any
-) -> tuple[Tensor, Tensor]:
+) -> Results:
     """Return `(out, lse)`, computed by a kernel. Both are differentiable.
 
     Tensors are `(batch, seqlen, heads, dim)`, and LSE is `(batch, heads, seqlen_q)` in fp32. The
     options are `flash_oracle.attention`'s, and a few for the kernels alone. `stage` names a forward
     stage, or a `(forward, backward)` pair. None picks the fastest that the card and options allow.
+    `return_max_logit=True` adds a third result, `(heads,)`.
     """
-    if torch_internals.in_forward_ad():
-        _refuse_tangents(q, k, v, options.get("sink"))
     if torch.is_autocast_enabled():
         q, k, v = autocast(q, k, v)
     if not options.keys() <= _READY:
         options = prepared(q, k, v, options)
+    if torch_internals.in_forward_ad():
+        shapes.check_kinds(q, k, v)
+        _refuse_tangents(q, k, v, options.get("sink"), *mods_of(options, q.device).tensors)
     if not ops.is_watched(q, k, v):
-        return ops.eager(q, k, v, stage, options)
+        return with_max_logit(ops.eager(q, k, v, stage, options))
     shapes.check_kinds(q, k, v)
-    return ops.watched(q, k, v, *flatten(*parse(stage, options, q.device)))
+    return with_max_logit(ops.watched(q, k, v, *flatten(*parse(stage, options, q.device))))
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,7 @@ def explain(
     `arch`, such as "sm_86", asks about another card than q's. The tensors may then be anywhere.
     """
     q, k, v = autocast(q, k, v)
-    options = as_mods.lower(q, k, v, with_tensor_descales(q, options))
+    options = as_mods.lower(q, k, v, with_tensor_descales(q, options) | {"seed": None})
     tables, parsed = parse(stage, options, q.device)
     card = cards.capability_of(arch) if arch else plan.capability_of(q.device)
     planned = plan.make(q, k, v, tables, parsed, plan.has_gradient(k, tables), capability=card)
@@ -106,9 +110,9 @@ _AUTOCAST_FROM = (torch.float32, torch.float16, torch.bfloat16)
 def prepared(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> dict[str, Any]:
     """See to the options that need the tensors at hand before they can be parsed."""
     shapes.check_kinds(q, k, v)
-    options = with_tensor_descales(q, options)
+    options = with_tensor_seed(q, with_tensor_descales(q, options))
     if options.get("check_tables"):
-        _check_tables(q, k, {name: options[name] for name in TABLES if name in options})
+        _check_tables(q, k, {name: options[name] for name in options.keys() & {*TABLES} - {"seed"}})
     return as_mods.lower(q, k, v, options)
 
 
@@ -118,6 +122,23 @@ def with_tensor_descales(q: Tensor, options: dict[str, Any]) -> dict[str, Any]:
         for name in DESCALES
         if isinstance(options.get(name), (float, numbers.Real))
     }
+
+
+def with_tensor_seed(q: Tensor, options: dict[str, Any]) -> dict[str, Any]:
+    """Give dropout its seed on q's device. One that is drawn there is a CUDA graph's to redraw."""
+    seed, others = options.get("seed"), {n: value for n, value in options.items() if n != "seed"}
+    if not options.get("dropout"):
+        return others
+    if seed is None:
+        seed = torch.randint(2**63 - 1, (1,), device=q.device)
+    elif isinstance(seed, (int, numbers.Integral)):
+        if not -(2**63) <= int(seed) < 2**64:
+            raise ValueError(f"seed must fit in 64 bits, but is {seed}")
+        signed = int(seed) - 2**64 if int(seed) >= 2**63 else int(seed)
+        seed = torch.full((1,), signed, dtype=torch.int64, device=q.device)
+    elif not (isinstance(seed, Tensor) and seed.dtype == torch.int64 and seed.numel() == 1):
+        raise TypeError(f"seed must be an int, or a tensor of one int64, not {described(seed)}")
+    return others | {"seed": seed.to(q.device).view(1)}
 
 
 def _check_tables(q: Tensor, k: Tensor, tables: dict[str, Any]) -> None:

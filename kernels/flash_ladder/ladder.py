@@ -15,6 +15,7 @@ DTYPES = ("float16", "bfloat16")
 VARLEN = ("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k")
 ODD_PAGES = "pages whose size is not a multiple of 16"
 MODS = ("score_mod", "mask_mod", "block_mask")
+DROPOUT = ("dropout", "seed")
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,18 @@ class Needs:
     """Whether a few queries meet a long cache, so that reading it is most of the work."""
     few_turns: bool = False
     """Whether few key tiles add to each tile of dQ. It is False if the caller names a backward."""
+    bias_tiles: bool = False
+    """Whether `score_mod` only adds a bias that a stage could load in tiles (`features.bias`)."""
+
+    @property
+    def runs_mods(self) -> bool:
+        """Whether a stage that loads such a bias in tiles still has a mod to run on each score."""
+        return bool(self.options.intersection(MODS) - ({"score_mod"} if self.bias_tiles else set()))
 
     def for_direction(self, backward: bool) -> "Needs":
         """The needs of one direction. Every forward is deterministic, and no backward splits KV."""
-        dropped = {"num_splits", "quantize_q", "batch_invariant"} if backward else {"deterministic"}
+        of_forward = {"num_splits", "quantize_q", "batch_invariant", "return_max_logit"}
+        dropped = of_forward if backward else {"deterministic"}
         return replace(self, options=self.options - dropped)
 
 
@@ -161,6 +170,8 @@ class Stage:
     """Whether its varlen kernel uses PackGQA: all the heads of a GQA group in one tile."""
     has_many_tiles: bool = False
     """Whether its `tiles` honour the `rows_*` traits, which `runtime.query_tiles` chooses."""
+    loads_bias: bool = False
+    """Whether it can load a bias in tiles. Any other stage that takes one runs it as a mod."""
     hands_over: tuple[tuple[str, Cause], ...] = ()
     """Stages that take some of its calls. A call goes to the first whose cause holds."""
     chapter: int | None = None
@@ -247,14 +258,14 @@ def _lacks_registers(needs: Needs) -> str | None:
     """Why Hopper's fused backward lacks the registers for this call, or None if it has them."""
     if needs.head_dim > 128 or needs.head_dim_v > (64 if needs.head_dim <= 64 else 128):
         return "this head dim"
-    if needs.head_dim <= 64 and needs.options.intersection(MODS):
+    if needs.head_dim <= 64 and needs.runs_mods:
         return "mods at this head dim"
     return "a softcap, or a score_mod that does more than add," if needs.sloped else None
 
 
 _TEACHING = Accepts(head_dims=(64, 128))
 _WITHOUT_MODS = Accepts(range(1, 257), own_v_dim=True).plus("window", "softcap", "sink", *VARLEN)
-_ALL = _WITHOUT_MODS.plus(*MODS)
+_ALL = _WITHOUT_MODS.plus(*MODS, *DROPOUT)
 _SM100 = _TEACHING.plus("window", *VARLEN)
 _SERVING = replace(_WITHOUT_MODS, head_dims=range(8, 257, 8)).plus(
     "page_table", ODD_PAGES, "num_splits", "batch_invariant", "score_mod", "mask_mod"
@@ -293,7 +304,7 @@ _LADDER = (
         file="sm80/fwd.py",
         parent="sm80_fwd_swizzle",
         idea="a `cp.async` pipeline, Q kept in registers",
-        accepts=_ALL,
+        accepts=_ALL.plus("return_max_logit"),
         teaches=("LDGSTS",),
         tiles="forward",
         goes_with="sm80_bwd",
@@ -387,7 +398,7 @@ _LADDER = (
         file="sm90/fwd.py",
         parent="sm90_fwd_overlap",
         idea="persistent CTAs, longest tiles first, L2-aware order",
-        accepts=_ALL.plus("page_table"),
+        accepts=_ALL.plus("page_table", "return_max_logit"),
         teaches=("ATOMG",),
         tiles="forward",
         goes_with="sm90_bwd",
@@ -395,6 +406,7 @@ _LADDER = (
         top=True,
         packs_heads=True,
         has_many_tiles=True,
+        loads_bias=True,
     ),
     Stage(
         "sm90_fwd_fp8",
@@ -446,6 +458,7 @@ _LADDER = (
         chapter=12,
         dq=DQ.SUMMED_IN_FOURS,
         top=True,
+        loads_bias=True,
         hands_over=(
             ("sm90_bwd_split", _lacks_registers),
             ("sm90_bwd_split", _cannot_take_turns),
@@ -464,6 +477,7 @@ _LADDER = (
         goes_with="sm90_fwd",
         chapter=12,
         dq=DQ.SUMMED_IN_ORDER,
+        loads_bias=True,
         hands_over=(("sm90_bwd_split", _lacks_registers), ("sm90_bwd_split", _has_blocks)),
     ),
     Stage(

@@ -9,10 +9,11 @@ import torch
 import programs
 from flash_ladder import abi, ladder
 from flash_ladder.compiling import cache, sources
-from flash_ladder.runtime import bad_tables, launch, plan, serving, splitting
+from flash_ladder.runtime import bad_tables, launch, learned, plan, serving, splitting
 from flash_ladder.runtime.options import TABLES, UNBOUNDED
 from flash_ladder.tools import machine
 from flash_oracle import tiled
+from flash_oracle.dropout import Dropout
 
 
 @pytest.fixture(autouse=True)
@@ -84,6 +85,8 @@ def _launch_the_model(call, spec, *arguments):
     scale, softcap, left, right, bottom_right, *_ = call.scalars
     options = {name: getattr(call.tables, name) for name in TABLES}
     options |= {"scale": scale, "softcap": softcap}
+    if "dropout" in spec.traits:
+        options |= _dropout(call, dict(zip(spec.extras, arguments[-1][1], strict=True))["seed"])
     options["window"] = tuple(None if side == UNBOUNDED else side for side in (left, right))
     options["align"] = "bottom_right" if bottom_right else "top_left"
     if spec.mods:
@@ -108,11 +111,34 @@ def _launch_the_model(call, spec, *arguments):
         results = tiled.attention(*qkv, **options)
         for target, result in zip(arguments[3:5], results, strict=True):
             target.copy_(result)
+        if call.row_max is not None:  # the head's, which some row must have
+            largest = tiled.attention(*qkv, **options, return_max_logit=True)[2]
+            call.row_max.copy_(largest[:, None])
+    elif spec.kernel == sources.TABLE_GRADIENT:
+        dout, _, shares, (_, extras) = arguments[3:]
+        tables = [dict(zip(spec.extras, extras, strict=True))[name] for name in spec.captured]
+        table = tables[learned.table_of(spec)].detach().float().requires_grad_()
+        options |= programs.as_functions(spec.program, tables, learning=table)
+        grads = tiled.attention_backward(*unpacked(dout), *qkv, *call.saved, **options)
+        floats = (ctypes.c_float * table.numel()).from_address(shares.gradient)
+        torch.frombuffer(floats, dtype=torch.float32).add_(grads.dcaptured[0].flatten())
     elif spec == call.plan.backward:
         *_, dout, _, _, dq, dk, dv, _, _ = arguments
         grads = tiled.attention_backward(*unpacked(dout), *qkv, *call.saved, **options)
         call.dq = grads.dq if dq is None else dq.copy_(grads.dq)
         dk.copy_(grads.dk), dv.copy_(grads.dv)
+
+
+def _dropout(call, numbers):
+    """The oracle's options for the pairs that a kernel drops, given that seed and first head."""
+    seed, first_sequence, first_head = (*numbers.tolist(), 0, 0)[:3]
+    rate = call.plan.options.dropout
+    if not (first_sequence or first_head):
+        return {"dropout": rate, "seed": seed}
+    sizes = call.plan.batch, call.q.shape[2], call.q.shape[1], call.k.shape[1]
+    b, h, i, j = torch.meshgrid(*map(torch.arange, sizes), indexing="ij")
+    kept = Dropout(rate, seed).keeps(b + first_sequence, h + first_head, i, j)
+    return {"dropout": rate, "seed": None, "dropout_mask": kept}
 
 
 def _append_in_torch(spec, device, lengths, tensors, n):

@@ -18,8 +18,12 @@ _STEPS = {
 }
 
 
-def as_functions(program, tables):
-    """`score_mod` and `mask_mod`, for those that the program has. A block mask counts as a mask."""
+def as_functions(program, tables, learning=None):
+    """`score_mod` and `mask_mod`, for those that the program has. A block mask counts as a mask.
+
+    With `learning`, the score's derivative by that tensor is what the program says of its one read.
+    """
+    tables = [table.detach() for table in tables]
 
     def value(place, inputs):
         op, kind, detail, places = program.steps[place]
@@ -35,7 +39,14 @@ def as_functions(program, tables):
         return found.to(_DTYPES[kind])
 
     def score_mod(*inputs):
-        return value(program.results["score"], dict(zip(INPUTS, inputs, strict=True)))
+        named = dict(zip(INPUTS, inputs, strict=True))
+        score = value(program.results["score"], named)
+        if learning is None:
+            return score
+        (read,) = program.derivatives
+        entry = learning[tuple(value(each, named) for each in program.steps[read].operands)]
+        entry = entry.where(entry.isfinite(), 0)
+        return score + (entry - entry.detach()) * value(program.results["slope"], named).detach()
 
     masks = [place for name, place in program.results.items() if name.endswith("mask")]
 

@@ -59,14 +59,9 @@ def test_they_come_before_the_callers_own_mods(device):
 
 
 def test_the_conformance_suites_cases(device):
-    def attention(q, k, v, bias=None, **options):
-        """With no gradient for the bias, which the suite then does not ask for."""
-        return flash_ladder.attention(
-            q, k, v, bias=bias if bias is None else bias.detach(), **options
-        )
-
-    report = flash_oracle.check(attention, device=device, families=("chunk", "score_bias"))
-    assert report.passed, report
+    families = "chunk", "score_bias", "learned", "dropout", "max_logit"
+    report = flash_oracle.check(flash_ladder.attention, device=device, families=families)
+    assert {result.status for result in report.results} == {"passed"}, report
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -99,12 +94,11 @@ def test_both_together_compile(dsl, card):
         ({"bias": torch.ones(3, 4, 4)}, ValueError, r"broadcast to .* = \(1, 2, 4, 4\)"),
         ({"bias": torch.ones(4, 4).bool()}, TypeError, "tensor of floats"),
         ({"bias": torch.ones(4, 4, device="meta")}, ValueError, "bias is on meta"),
-        ({"bias": torch.ones(4, requires_grad=True)}, UnsupportedError, "bias requires grad"),
         ({"chunk": -1}, ValueError, "must be positive"),
         ({"chunk": 2.0}, TypeError, "chunk must be an int"),
         ({"chunk": 2, "num_splits": 4}, UnsupportedError, "chunk with num_splits"),
         ({"chunk": 2, "seqused_k": ints(1, 2)}, ValueError, "seqused_k has 2 entries"),
-        ({"dropout": 0.1}, UnsupportedError, "no stage takes dropout"),
+        ({"key_indices": ints(1)}, UnsupportedError, "no stage takes key_indices"),
     ],
 )
 def test_bad_arguments_are_named(options, error, words):

@@ -93,6 +93,30 @@ def rank_a_mod_gets_the_whole_problems_numbers(mesh, model_for_kernels):
     attend(mesh, (BATCH, HEADS), chunk=4)
 
 
+def rank_dropout_drops_what_one_card_would(mesh, model_for_kernels):
+    assert attend(mesh, (BATCH, HEADS), dropout=0.3, seed=5) == attend(
+        mesh, (WHOLE, WHOLE), dropout=0.3, seed=5
+    )
+
+
+def rank_a_drawn_seed_is_the_first_ranks(mesh, model_for_kernels):
+    x = torch.ones(2, 9, 2, 64, dtype=torch.float16)
+    torch.manual_seed(0)
+    right = flash_ladder.attention(x, x, x, dropout=0.5, return_max_logit=True)
+    x = distribute_tensor(x, mesh, (BATCH, HEADS))
+    torch.manual_seed(dist.get_rank())
+    found = flash_ladder.attention(x, x, x, dropout=0.5, return_max_logit=True)
+    assert_close([each.full_tensor() for each in found], list(right))
+
+
+def rank_a_bias_is_learned(mesh, model_for_kernels):
+    torch.manual_seed(0)
+    x, bias = torch.randn(2, 9, 2, 64, dtype=torch.float16), torch.randn(9, 9, requires_grad=True)
+    parts = distribute_tensor(x, mesh, (BATCH, HEADS))
+    whole, cut = (flash_ladder.attention(y, y, y, bias=bias)[0] for y in (x, parts))
+    assert_close(torch.autograd.grad(cut, bias, parts), torch.autograd.grad(whole, bias, x))
+
+
 def rank_under_torch_compile(mesh, model_for_kernels):
     @torch.compile(fullgraph=True, backend="aot_eager")
     def compiled(*qkv, **options):

@@ -120,8 +120,7 @@ def test_pages_with_alibi_and_inputs_that_require_grad(device):
 @pytest.mark.parametrize(
     ("arguments", "error", "words"),
     [
-        ({"dropout_p": 0.1}, UnsupportedError, "no dropout"),
-        ({"dropout_p": -1.0}, ValueError, "from 0 to 1"),
+        ({"dropout_p": -1.0}, ValueError, "at least 0 and less than 1"),
         ({"alibi_slopes": torch.ones(3)}, ValueError, r"alibi_slopes must have shape \(2\)"),
         ({"alibi_slopes": [1.0, 1.0]}, TypeError, "alibi_slopes must be a tensor"),
     ],

@@ -349,15 +349,13 @@ def test_a_position_bias(padding):
     )
     ours.load_state_dict(eager.state_dict())
     inputs, target = batch(PADDING[padding]), {"decoder_input_ids": torch.randint(64, (2, 5))}
-    with pytest.raises(UnsupportedError, match=r"T5Attention: the bias .* needs a gradient"):
-        ours.eval()(**inputs, **target)
     results = []
-    for model in (ours, eager.eval()):
-        for name, parameter in model.named_parameters():
-            parameter.requires_grad_("relative_attention_bias" not in name)
+    for model in (ours.eval(), eager.eval()):
         logits = model(**inputs, **target).logits
         logits.square().mean().backward()
-        results.append([logits, model.shared.weight.grad, generated(model, inputs)])
+        results.append(
+            [logits, *(each.grad for each in model.parameters()), generated(model, inputs)]
+        )
     assert_same(*results)
 
 
@@ -415,7 +413,6 @@ def test_a_compiled_model(padding):
     ("mask", "message"),
     [
         (torch.ones(1, 1, 3, 3).long(), "not bools or floats"),
-        (torch.zeros(1, 1, 3, 3, requires_grad=True), "needs a gradient"),
         (torch.zeros(1, 1, 3, 2), r"\(batch, queries, keys\) is \(1, 3, 3\)"),
     ],
 )
@@ -427,8 +424,6 @@ def test_bad_masks_are_refused(mask, message):
 
 def test_what_cannot_be_expressed_is_refused():
     name, tokens = huggingface.register(oracle=True), torch.ones(1, 3).long()
-    with pytest.raises(UnsupportedError, match="no attention dropout"):
-        tiny("llama", implementation=name, attention_dropout=0.1).train()(tokens)
     for kind in ("llama", "gpt2"):
         with pytest.raises(UnsupportedError, match="output_attentions"):
             tiny(kind, implementation=name).eval()(tokens, output_attentions=True)

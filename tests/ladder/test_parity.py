@@ -8,9 +8,8 @@ import torch
 import flash_ladder
 import flash_oracle
 from flash_ladder import cards, ladder
-from flash_ladder.runtime import options, plan
+from flash_ladder.runtime import plan
 from flash_ladder.tools import cases, machine, parity, results
-from flash_ladder.tools.workload import FOR_CHECKING, stage_argument
 from flash_oracle import conformance, tiled
 
 
@@ -36,7 +35,7 @@ def test_the_conformance_suite(gpu):
     assert report.passed, str(report)
 
 
-def test_hopper_declines_nothing_of_that_suite_but_extensions():
+def test_hopper_declines_nothing_of_that_suite_but_latent_wide_and_listed_keys():
     refusals = set()
 
     def explain(q, k, v, **options):
@@ -47,7 +46,7 @@ def test_hopper_declines_nothing_of_that_suite_but_extensions():
         raise NotImplementedError
 
     for case in conformance.cases():
-        if not case.extensions:
+        if not {"dim", "key_indices", "latent"} & set(case.extensions):
             case.run(explain)
     assert not refusals
 
@@ -73,7 +72,13 @@ def a_case_of_each_kind():
     for case in cases.CASES:
         r = case.recipe
         if "far_apart" not in (r.view or "") and case.workload.batch < 100:
-            mods = bool(case.mods), bool(r.score_mod or r.mask_mod), bool(r.block_mask)
+            mods = (
+                bool(case.mods),
+                bool(r.score_mod or r.mask_mod),
+                bool(r.block_mask),
+                r.bias,
+                r.learned,
+            )
             kinds.setdefault((r.layout, r.view, mods, case.dtype, r.e4m3_cache), case)
     return list(kinds.values())
 
@@ -83,9 +88,8 @@ def test_a_case_is_planned_as_its_real_tensors_are(case):
     inputs = case.inputs("cpu").traced()
 
     def from_tensors(stage, card):
-        parsed = options.parse(stage_argument(stage), FOR_CHECKING | inputs.options)
         with contextlib.suppress(flash_ladder.UnsupportedError):
-            return plan.make(*inputs.qkv, *parsed, stage.is_backward, card).specs
+            return plan.make(*inputs.qkv, *inputs.parsed(stage), stage.is_backward, card).specs
 
     for stage in ladder.STAGES.values():
         card = cards.capability_of(stage.arch)

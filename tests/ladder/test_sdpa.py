@@ -7,7 +7,6 @@ from torch.nn.functional import scaled_dot_product_attention as theirs
 from torch.testing import assert_close
 
 import flash_oracle
-from flash_ladder import UnsupportedError
 from flash_ladder.compat import scaled_dot_product_attention as ours
 
 
@@ -73,11 +72,10 @@ def test_the_conformance_suite_through_the_adapter(gpu):
     ("arguments", "error", "words"),
     [
         ({"enable_gqa": False}, ValueError, "pass enable_gqa=True"),
-        ({"dropout_p": 0.1}, UnsupportedError, "no dropout"),
+        ({"dropout_p": 1.1}, ValueError, "dropout_p must be"),
         ({"attn_mask": torch.ones(5, 7), "is_causal": True}, ValueError, "not both"),
         ({"attn_mask": torch.ones(7, 5)}, ValueError, r"attn_mask has shape \(7, 5\)"),
         ({"attn_mask": torch.ones(5, 7).int()}, TypeError, "bools or floats"),
-        ({"attn_mask": torch.ones(5, 7).requires_grad_()}, UnsupportedError, "requires grad"),
     ],
 )
 def test_bad_arguments_are_named(arguments, error, words):

@@ -1,6 +1,6 @@
 """The numbers that a kernel is compiled for. Everything else is a run-time argument."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cutlass
 
@@ -59,6 +59,10 @@ class Config:
     def width_v(self) -> int:
         """The columns of a tile of V or O: V's head dim, padded."""
         return -(-self.spec.head_dim_v // self.pad_to) * self.pad_to
+
+    def lazy(self) -> "Config":
+        """The same with conditional rescaling, unless the caller wants each row's true maximum."""
+        return self if self.has("return_max_logit") else replace(self, rescale_threshold=8)
 
     def has(self, trait: str) -> bool:
         """Whether the kernel is compiled for that trait, which is a name from `abi.TRAITS`."""

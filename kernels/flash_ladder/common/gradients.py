@@ -4,6 +4,9 @@
     dS = P * (dP - sum_OdO)                the gradient of the softmax
 
 dS is left without the scale. That is applied once, to dQ and dK, at the end.
+
+With dropout, a dropped weight adds nothing to dV and its dP is 0. It still has a dS, since it took
+part in the softmax.
 """
 
 import cutlass
@@ -15,16 +18,17 @@ from flash_ladder.common.scheduler import KeyTile, QueryTile
 from flash_ladder.common.seqlens import SeqlenInfo
 from flash_ladder.common.softmax import Scores, exp2
 from flash_ladder.hardware import copy, fragments
+from flash_ladder.hardware.scalars import select
 
 
 def scores_by_key(
     problem: Backward, tile: KeyTile, step: Int32, key: Int32, skip: Int32 | int = 0
 ) -> Scores:
-    """`problem.scores`, with its mods told where a warp's S^T lies at that step.
+    """`problem.scores`, told where a warp's S^T lies at that step.
 
     The fragment's first key is `key`, and its first query is `skip` rows into the step's Q tile.
     """
-    if problem.scores.mods is None:
+    if not problem.scores.needs_place:
         return problem.scores
     q_blocks = tile.block_range(problem.scores.cfg.tile_q)
     row, head = q_blocks.at(step)
@@ -35,8 +39,8 @@ def scores_by_key(
 def scores_by_query(
     problem: Backward, tile: QueryTile, keys: BlockRange, step: Int32, row: Int32
 ) -> Scores:
-    """`problem.scores`, with its mods told where a warp's S lies at that step: from `row` on."""
-    if problem.scores.mods is None:
+    """`problem.scores`, told where a warp's S lies at that step: from `row` on."""
+    if not problem.scores.needs_place:
         return problem.scores
     place = {"sequence": tile.sequence, "head": tile.head, "query": row, "key": keys.start(step)}
     return problem.scores.at(**place, partial=keys.is_partial(step))
@@ -59,12 +63,35 @@ def probabilities(scores: Scores, S: cute.Tensor, LSE: cute.Tensor) -> cute.Tens
 
 
 def softmax_backward(
-    scores: Scores, P: cute.Tensor, dP: cute.Tensor, sum_OdO: cute.Tensor
+    scores: Scores,
+    P: cute.Tensor,
+    dP: cute.Tensor,
+    sum_OdO: cute.Tensor,
+    to_drop: cute.Tensor | None = None,
 ) -> cute.Tensor:
-    """Compute dS, rounded to 16 bits for the GEMMs that take it. This overwrites dP."""
-    for i in range(cute.size(dP)):
-        dP[i] = P[i] * (dP[i] - sum_OdO[i])
+    """Overwrite dP with dS, and return that rounded to 16 bits for the GEMMs that take it.
+
+    `to_drop` is the P for dV. Dropping its weights here lets one random number serve twice.
+    """
+    if scores.dropout is None:
+        for i in range(cute.size(dP)):
+            dP[i] = P[i] * (dP[i] - sum_OdO[i])
+        return fragments.rounded(dP, scores.cfg.dtype)
+    for i, is_kept in scores.dropout.keeps(dP):
+        dP[i] = P[i] * (
+            select(is_kept, dP[i], Float32(0.0)) * scores.dropout.kept_scale - sum_OdO[i]
+        )
+        if to_drop is not None:
+            to_drop[i] = select(is_kept, to_drop[i], Float32(0.0))
     return fragments.rounded(dP, scores.cfg.dtype)
+
+
+def dropped(scores: Scores, P: cute.Tensor) -> cute.Tensor:
+    """P for dV: without the weights that dropout drops, and rounded to 16 bits."""
+    if scores.dropout is not None:
+        P = fragments.rounded(P, Float32)  # a copy
+        scores.drop(P)
+    return fragments.rounded(P, scores.cfg.dtype)
 
 
 def store_dK(
@@ -79,6 +106,8 @@ def store_dV(
     problem: Backward, tile: KeyTile, dV: cute.Tensor, key: Int32, column: Int32 | int = 0
 ) -> None:
     """Write a warp's fragment of dV, which starts at `(key, column)`."""
+    if problem.scores.dropout is not None:
+        fragments.scale(dV, problem.scores.dropout.kept_scale)
     _store(problem, 1, tile, dV, key, column)
 
 

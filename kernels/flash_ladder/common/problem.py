@@ -125,6 +125,10 @@ class Forward:
     """The descale factors of an e4m3 Q, K and V, each `(batch, heads_kv)`."""
     room_for_V: cute.Tensor | None = None
     """Scratch for the transposed copy of an e4m3 V: `(heads_kv, tiles, bytes)`."""
+    row_max: cute.Tensor | None = field(default=None, repr=False)
+    """For `return_max_logit`: each row's largest score, laid out as LSE is."""
+    bias: cute.Tensor | None = field(default=None, repr=False)
+    """With the trait `bias_tiles`: `(seqlen_q, seqlen_k, heads, batch)`."""
 
 
 @dataclass(frozen=True)
@@ -150,3 +154,5 @@ class Backward:
     """A `features.split_q.Splits`. The teaching stages never look at it."""
     order: Any
     """A `features.ordered_dq.Order`, for a stage that adds to dQ in a fixed order."""
+    bias: cute.Tensor | None = field(default=None, repr=False)
+    """The same as `Forward.bias`."""

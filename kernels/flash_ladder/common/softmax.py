@@ -1,6 +1,7 @@
 """Online softmax: one tile of scores at a time, in base 2, on a thread's own rows.
 
-`Scores` turns `Q K^T` into the exponent of P: it applies the scale, the softcap and the mods.
+`Scores` turns `Q K^T` into the exponent of P: it applies the scale, the softcap and the mods. It
+also knows which weights dropout keeps.
 
 `Softmax` keeps, for each row, the largest score so far and the sum of
 `2 ** (score - that maximum)`. When a tile raises the maximum, the sum and O are *rescaled* to the
@@ -14,7 +15,7 @@ neither touch O nor ask the other lanes for their maxima.
 
 import math
 import operator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import cutlass
@@ -47,14 +48,21 @@ class Scores:
     softcap: Float32
     mods: Any = None
     """The caller's `score_mod` and masks, as a `features.score_mod.Mods`."""
+    dropout: Any = field(default=None, repr=False)  # reprs name the kernel
+    """A `features.dropout.Dropout`."""
+
+    @property
+    def needs_place(self) -> bool:
+        return self.mods is not None or self.dropout is not None
 
     def at(self, **place: Any) -> "Scores":
-        """A copy whose mods, if there are any, know the indices of the next fragment of S."""
-        return self if self.mods is None else replace(self, mods=replace(self.mods, **place))
+        """A copy whose mods and dropout know the indices of the next fragment of S."""
+        mods = self.mods and replace(self.mods, **place)
+        return replace(self, mods=mods, dropout=self.dropout and self.dropout.at(**place))
 
     @property
     def has_score_mod(self) -> bool:
-        return self.mods is not None and self.mods.has("score")
+        return "score" in self.cfg.spec.program.results
 
     @property
     def unit(self) -> float:
@@ -79,6 +87,8 @@ class Scores:
         return factor * LOG2_E
 
     def _scale_and_cap(self, S: cute.Tensor) -> Float32:
+        if self.cfg.has("bias_tiles"):  # the stage has scaled S already, as it added the bias
+            return Float32(1.0)
         if self.cfg.has("softcap"):
             inner, values = self.scale / self.softcap, fragments.flat(S)
             for i in range(cute.size(values)):
@@ -96,15 +106,23 @@ class Scores:
         S must be as `gradients.probabilities` left it.
         """
         if self.mods is not None:
-            scale = self._scale_and_cap(S)
-            if self.mods.has("slope"):
-                # Where P is masked, the mod may have been given indices that it was not meant for.
-                P = _each(
-                    lambda p, slope: select(p == 0, p, p * slope), P, self.mods.slopes(S, scale)
-                )
+            P = self.times_mod_slope(P, S)
         if self.cfg.has("softcap"):
             P = _each(lambda p, tanh: p * (1.0 - tanh * tanh), P, S)
         return P
+
+    def times_mod_slope(self, P: cute.Tensor, S: cute.Tensor) -> cute.Tensor:
+        """P times the derivative of the `score_mod` alone. This applies the softcap's tanh to S."""
+        scale = self._scale_and_cap(S)
+        if not self.mods.has("slope"):
+            return P
+        # Where P is masked, the mod may have been given indices that it was not meant for.
+        return _each(lambda p, slope: select(p == 0, p, p * slope), P, self.mods.slopes(S, scale))
+
+    def drop(self, P: cute.Tensor) -> None:
+        """Zero the weights that dropout drops, if there is dropout."""
+        for element, is_kept in self.dropout.keeps(P) if self.dropout else ():
+            P[element] = select(is_kept, P[element], Float32(0.0))
 
 
 def _each(combine: fragments.Combine, A: cute.Tensor, B: cute.Tensor) -> cute.Tensor:
@@ -152,7 +170,8 @@ class Softmax:
         self, S: cute.Tensor, mask: Mask, row: Int32, key: Int32, partial: Boolean | bool = False
     ) -> None:
         """Turn raw scores into unnormalized probabilities, in place. S starts at `(row, key)`."""
-        to_log2 = self.scores.at(query=row, key=key, partial=partial).prepare(S)
+        scores = self.scores.at(query=row, key=key, partial=partial)
+        to_log2 = scores.prepare(S)
         scale = Float32(1.0) if cutlass.const_expr(self.scores.has_score_mod) else to_log2
         mask.apply(S, row, key)
 
@@ -176,6 +195,7 @@ class Softmax:
                 S[r, c] = self._exp(cute.math.fma(S[r, c], scale, -subtracted[r]))
             tile_sum = fragments.along_row(S, r, operator.add)
             self.row_sum[r] = cute.math.fma(self.row_sum[r], self.row_scale[r], tile_sum)
+        scores.drop(S)  # after the sum, since LSE ignores dropout
 
     def is_behind(self, my_max: cute.Tensor, scale: Float32) -> Boolean | bool:
         """Whether any row of this warp passes the rescale threshold, or has a huge maximum."""
@@ -243,6 +263,17 @@ class Softmax:
             if cute.arch.vote_any_sync(least < 1.0):
                 fragments.scale_rows(O, self.row_scale)
 
+    @cute.jit
+    def largest_scores(self) -> cute.Tensor:
+        """Each row's largest score, or -inf if it saw no key. Ask before the sink joins."""
+        assert self.cfg.rescale_threshold == self.cfg.lift == 0, "else the maximum may lag"
+        largest = cute.make_rmem_tensor_like(self.row_max)
+        for r in cutlass.range_constexpr(cute.size(largest)):
+            row_sum = fragments.across_quad(self.row_sum[r], operator.add)
+            nothing_or_nan = row_sum - Float32(math.inf)
+            largest[r] = self.row_max[r] * (self.unit * LN_2) if row_sum > 0 else nothing_or_nan
+        return largest
+
     def add_sink(self, O: cute.Tensor, logit: Float32) -> None:
         """Add an attention sink: one more key, whose score is `logit` and whose value is zero."""
         logit = rounded_product(logit, Float32(LOG2_E / self.unit))
@@ -263,6 +294,8 @@ class Softmax:
         for r in cutlass.range_constexpr(cute.size(LSE)):
             row_sum = fragments.across_quad(self.row_sum[r], operator.add)
             inverse[r] = Float32(0.0) if row_sum == 0.0 else cute.arch.rcp_approx(row_sum)
+            if cutlass.const_expr(self.scores.dropout is not None):
+                inverse[r] *= self.scores.dropout.kept_scale
             log_sum = cute.math.log2(row_sum, approx=True, ftz=True) * (1 / self.unit)
             LSE[r] = (self.row_max[r] + log_sum) * (self.unit * LN_2)
         fragments.scale_rows(O, inverse)

@@ -1,6 +1,7 @@
 """The forward and the backward as plain functions, for those who manage their own buffers.
 
 Autograd, autocast and `torch.compile` know nothing of these. The options are `attention`'s.
+Only `attention` gives a gradient to a bias, or to a tensor that a mod reads.
 """
 
 from typing import Any
@@ -13,7 +14,7 @@ from flash_ladder.api import StageChoice, prepared
 from flash_ladder.runtime import launch, overlap, plan
 from flash_ladder.runtime.arguments import check_tensor
 from flash_ladder.runtime.bad_tables import raise_bad_tables
-from flash_ladder.runtime.options import TABLES, Tables, parse
+from flash_ladder.runtime.options import TABLES, Options, Tables, parse
 from flash_oracle.precision import Precision
 
 
@@ -27,15 +28,14 @@ def forward(
     *,
     out: Tensor | None = None,
     **options: Any,
-) -> tuple[Tensor, Tensor]:
-    """Return `(out, lse)`, writing into `out` if it is given."""
-    raise_bad_tables()
-    tables, parsed = parse(stage, prepared(q, k, v, options), q.device)
+) -> launch.Results:
+    """Return what `attention` does, writing into `out` if it is given."""
+    tables, parsed = _parse(q, k, v, stage, options)
     shape = plan.result_shapes(q, k, v, tables)[0]
     _check_results({"out": (out, shape)}, Precision.of(q).result, {"q": q, "k": k, "v": v}, tables)
     planned = plan.get(q, k, v, tables, parsed, backward=False)
     _will_write(out)
-    return launch.forward(launch.Launcher(planned, q, k, v, tables), out)
+    return launch.with_max_logit(launch.forward(launch.Launcher(planned, q, k, v, tables), out))
 
 
 @torch_internals.disable_dynamo
@@ -59,8 +59,7 @@ def backward(
 
     `out` and `lse` may be those of more keys than these, as in ring attention.
     """
-    raise_bad_tables()
-    tables, parsed = parse(stage, prepared(q, k, v, options), q.device)
+    tables, parsed = _parse(q, k, v, stage, options)
     out_shape, lse_shape = plan.result_shapes(q, k, v, tables)
     for name, tensor in (("out", out), ("dout", dout)):
         check_tensor(name, tensor, out_shape, (Precision.of(q).result,), q.device)
@@ -74,6 +73,15 @@ def backward(
     call = launch.Launcher(planned, q, k, v, tables)
     dq, dk, dv, dsink = launch.backward(call, out, lse, dout, dlse, (dq, dk, dv))
     return dq, dk, dv, None if dsink is None else dsink.to(tables.sink)
+
+
+def _parse(
+    q: Tensor, k: Tensor, v: Tensor, stage: StageChoice, options: dict[str, Any]
+) -> tuple[Tables, Options]:
+    raise_bad_tables()
+    if options.get("dropout") and options.get("seed") is None:
+        raise ValueError("dropout needs a seed here, the same for the forward and the backward")
+    return parse(stage, prepared(q, k, v, options), q.device)
 
 
 def _check_results(

@@ -1,7 +1,7 @@
 """FlashAttention-2's functions, over `flash_ladder.attention`.
 
 The parameters, their order and defaults, and the results are those of the `flash_attn` package.
-With `return_attn_probs` a result is `(out, lse, _)`. The last is empty, as it is there without
+With `return_attn_probs` a result is `(out, lse, S_dmask)`, whose last part is empty without
 dropout. A query that sees no key has an LSE of +inf, as it has there.
 """
 
@@ -15,6 +15,7 @@ from torch import Tensor
 from flash_ladder import api
 from flash_ladder.compat import translation
 from flash_ladder.compat.decoding import Step
+from flash_ladder.compat.signed_weights import signed_weights
 from flash_ladder.runtime import as_mods
 from flash_ladder.runtime.arguments import check_integers, unbound
 from flash_ladder.runtime.as_mods import Given
@@ -45,9 +46,9 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Attention on `(batch, seqlen, heads, dim)` tensors."""
-    translation.refuse_dropout(dropout_p)
     options = translation.options(
         **translation.scores(softmax_scale, causal, window_size, softcap),
+        **translation.dropout(dropout_p),
         deterministic=deterministic or None,
     )
     return _attend(q, k, v, options, alibi_slopes, return_attn_probs)
@@ -72,7 +73,6 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
 ) -> Any:
     """Attention on packed `(tokens, heads, dim)` tensors. With `block_table`, K and V are pages."""
-    translation.refuse_dropout(dropout_p)
     keys = {"cu_seqlens_k": cu_seqlens_k}
     if block_table is not None:
         check_integers("cu_seqlens_k", cu_seqlens_k, ("batch + 1",), q.device, "q")
@@ -83,6 +83,7 @@ def flash_attn_varlen_func(
         cu_seqlens_q=cu_seqlens_q,
         max_seqlen_q=max_seqlen_q,
         max_seqlen_k=max_seqlen_k,
+        **translation.dropout(dropout_p),
         deterministic=deterministic or None,
     )
     return _attend(q, k, v, options, alibi_slopes, return_attn_probs)
@@ -154,12 +155,19 @@ def flash_attn_with_kvcache(
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, options: Given, slopes: Tensor | None, with_lse: bool
 ) -> Any:
-    if slopes is not None:
+    shows_dropout = with_lse and "dropout" in options
+    if shows_dropout or slopes is not None:
         q, k, v = api.autocast(q, k, v)
+        options = api.with_tensor_seed(q, options)
+    given = options
+    if slopes is not None:
         diagonal = as_mods.diagonals(q, k, v, options)
-        options = translation.with_alibi(slopes, diagonal, q, k, options)
-    out, lse = api.attention(q, k, v, **options)
-    return (out, _their_lse(lse), out.new_empty(0)) if with_lse else out
+        given = translation.with_alibi(slopes, diagonal, q, k, options)
+    out, lse = api.attention(q, k, v, **given)
+    if not with_lse:
+        return out
+    S_dmask = signed_weights(q, k, options, slopes) if shows_dropout else out.new_empty(0)
+    return out, _their_lse(lse), S_dmask
 
 
 def _their_lse(lse: Tensor) -> Tensor:

@@ -27,18 +27,19 @@ def scaled_dot_product_attention(
     `attn_mask` is True where a query sees a key, or is added to the scores, or is one of
     `torch.nn.attention.bias`'s two causal masks. A query that sees no key gives zeros.
     """
-    translation.refuse_dropout(dropout_p)
     query, key, value = api.autocast(query, key, value)
     batch, heads, heads_kv = _front(query, key, value, enable_gqa)
     q = _folded(query, batch, heads).transpose(1, 2)
     k, v = (_folded(each, batch, heads_kv).transpose(1, 2) for each in (key, value))
 
     options: dict[str, Any] = {"scale": scale, "causal": is_causal, "align": "top_left"}
+    options |= translation.dropout(0 if dropout_p == 1 else dropout_p)
     if attn_mask is not None:
         if is_causal:
             raise ValueError("give attn_mask or is_causal=True, not both")
         options = _with_mask(attn_mask, batch, q, k, v, options)
     out = api.attention(q, k, v, **options)[0].transpose(1, 2)
+    out = 0 * out if dropout_p == 1 else out
     rank = max(query.ndim, key.ndim, value.ndim)
     return out if rank == 4 else out.view((*batch, *out.shape[1:])[-rank:])
 
@@ -83,6 +84,8 @@ def _with_mask(
     if not isinstance(mask, Tensor) or not (mask.dtype == torch.bool or mask.is_floating_point()):
         kind = getattr(mask, "dtype", type(mask).__name__)
         raise TypeError(f"attn_mask must be a tensor of bools or floats, not {kind}")
+    if mask.is_floating_point() and torch.is_autocast_enabled():
+        mask = mask.to(q.dtype)
     if len(batch) > 1 and mask.ndim > 3:
         mask = _folded(mask, batch, mask.shape[-3])
     return as_mods.with_pairs("attn_mask", mask, q, k, v, options)

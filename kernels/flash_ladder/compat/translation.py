@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash_ladder.errors import UnsupportedError
 from flash_ladder.mods import built_in
 from flash_ladder.runtime import as_mods
 from flash_ladder.runtime.arguments import check_tensor
@@ -35,11 +34,10 @@ def splits(num_splits: int) -> int | None:
     return 1 if num_splits == 1 else None
 
 
-def refuse_dropout(dropout_p: float) -> None:
-    if not 0 <= dropout_p <= 1:
-        raise ValueError(f"dropout_p must be from 0 to 1, not {dropout_p}")
-    if dropout_p:
-        raise UnsupportedError(f"dropout_p is {dropout_p}, and the kernels have no dropout")
+def dropout(dropout_p: float) -> Given:
+    if not 0 <= dropout_p < 1:
+        raise ValueError(f"dropout_p must be at least 0 and less than 1, not {dropout_p}")
+    return {"dropout": dropout_p} if dropout_p else {}
 
 
 def with_alibi(slopes: Tensor, diagonal: Tensor, q: Tensor, k: Tensor, given: Given) -> Given:
@@ -47,4 +45,5 @@ def with_alibi(slopes: Tensor, diagonal: Tensor, q: Tensor, k: Tensor, given: Gi
     each = diagonal.shape[0], q.shape[-2]
     shape = each[1:] if getattr(slopes, "ndim", None) == 1 else each
     check_tensor("alibi_slopes", slopes, shape, (torch.float32,), q.device)
-    return as_mods.with_mod("alibi_slopes", built_in.alibi(slopes.expand(each), diagonal), k, given)
+    mod = built_in.alibi(slopes.detach().expand(each), diagonal)
+    return as_mods.with_mod("alibi_slopes", mod, k, given)

@@ -11,7 +11,15 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import BFloat16, Float32, Int32, Int64, Uint8, cute
 
-from flash_ladder.abi import DESCALES, E4M3, BackwardScalars, CacheScalars, Scalars, WithExtras
+from flash_ladder.abi import (
+    DESCALES,
+    DROPOUT,
+    E4M3,
+    BackwardScalars,
+    CacheScalars,
+    Scalars,
+    WithExtras,
+)
 from flash_ladder.common.config import Config
 from flash_ladder.common.mask import Window
 from flash_ladder.common.problem import Accumulator, Backward, Forward, Shape, Statistics
@@ -21,6 +29,7 @@ from flash_ladder.common.softmax import Scores
 from flash_ladder.compiling import fake_tensors
 from flash_ladder.features.bad_tables import ErrorLog
 from flash_ladder.features.block_sparse import BlockMask
+from flash_ladder.features.dropout import Dropout
 from flash_ladder.features.ordered_dq import Order
 from flash_ladder.features.score_mod import Mods
 from flash_ladder.features.serving import Grid, Scratch, Serving, Table
@@ -65,16 +74,18 @@ def forward_problem(cfg: Config, *arguments: Any) -> Forward:
         V = _permuted(rows[2], [3, 1, 2, 0])
     if cfg.spec.dtype == E4M3:
         Q, K, V = (cute.recast_tensor(each, cfg.dtype) for each in (Q, K, V))
-    scalars, extras = _unpacked(cfg, rest)
+    scalars, extras = unpacked(cfg, rest)
     sink = tensor_at(Float32, scalars.sink, cute.make_layout(Q.shape[2]))
     return Forward(
-        *_shape_and_scores(cfg, scalars, extras, Q, K),
+        *shape_and_scores(cfg, scalars, extras, Q, K),
         *(Q, K, V, O, reverse(lse)),
         sink=sink if cfg.has("sink") else None,
         counter=scalars.counter,
         page_table=extras.get("page_table"),
         descales=tuple(extras[name] for name in DESCALES if name in extras) or None,
         room_for_V=extras.get("room_for_V"),
+        row_max=reverse(extras["row_max"]) if "row_max" in extras else None,
+        bias=_bias(cfg, extras, Q),
     )
 
 
@@ -98,9 +109,9 @@ def backward(launch: Launch, cfg: Config) -> Entry:
         sums_dQ = cfg.has("accumulate")
         dQ_sum: Any = Accumulator(reverse(accumulator)) if cutlass.const_expr(sums_dQ) else None
         dQ = None if cutlass.const_expr(dq is None) else matrices(dq)
-        scalars, extras = _unpacked(cfg, rest)
+        scalars, extras = unpacked(cfg, rest)
         problem = Backward(
-            *_shape_and_scores(cfg, scalars, extras, Q, K),
+            *shape_and_scores(cfg, scalars, extras, Q, K),
             *(Q, K, V, dO),
             statistics=as_statistics(statistics),
             dQ_sum=dQ_sum,
@@ -110,6 +121,7 @@ def backward(launch: Launch, cfg: Config) -> Entry:
             counter=scalars.counter,
             splits=_splits(sharing, K, V),
             order=_order(sharing, dQ_sum) if cutlass.const_expr(cfg.has("in_order")) else None,
+            bias=_bias(cfg, extras, Q),
         )
         launch(cfg, problem, stream)
 
@@ -160,7 +172,7 @@ def serving(launch: Launch, cfg: Config) -> Entry:
         stream: CUstream,
     ) -> None:
         problem = forward_problem(cfg, q, k, v, out, lse, rest)
-        launch(cfg, serving_problem(problem, cache, _unpacked(cfg, rest)[0]), stream)
+        launch(cfg, serving_problem(problem, cache, unpacked(cfg, rest)[0]), stream)
 
     qk, vo = cfg.spec.head_dim, cfg.spec.head_dim_v
     per_element = 2 if cfg.has("e4m3") else 1
@@ -194,21 +206,38 @@ def by_name(kind: Any, scalars: Any, **others: Any) -> Any:
     return kind(**{name: getattr(scalars, name) for name in names}, **others)
 
 
-def _unpacked(cfg: Config, rest: Scalars | WithExtras) -> tuple[Scalars, Extras]:
+def unpacked(cfg: Config, rest: Scalars | WithExtras) -> tuple[Scalars, Extras]:
     if isinstance(rest, WithExtras):
         return rest.scalars, dict(zip(cfg.spec.extras, rest.extras, strict=True))
     return rest, {}
 
 
-def _shape_and_scores(
+def shape_and_scores(
     cfg: Config, scalars: Scalars, extras: Extras, Q: cute.Tensor, K: cute.Tensor
 ) -> tuple[Shape, Scores]:
     shape, program = shape_of(cfg, scalars, Q, K), cfg.spec.program
     tables = tuple(extras[f"table {i}"] for i in range(len(program.tables)))
     if program.blocks:
         shape = replace(shape, block_mask=BlockMask.of(extras, program.blocks))
-    mods = Mods(program, tables) if cfg.spec.mods else None
-    return shape, by_name(Scores, scalars, cfg=cfg, mods=mods)
+    if cfg.has("bias_tiles"):
+        program = replace(
+            program, results={n: p for n, p in program.results.items() if n != "score"}
+        )
+    mods = Mods(program, tables) if cfg.spec.runs_mods else None
+    dropout = Dropout(*(extras[name] for name in DROPOUT)) if cfg.has("dropout") else None
+    return shape, by_name(Scores, scalars, cfg=cfg, mods=mods, dropout=dropout)
+
+
+def _bias(cfg: Config, extras: Extras, Q: cute.Tensor) -> cute.Tensor | None:
+    """The bias that TMA loads, repeated for each sequence and head that shares it."""
+    program, name = cfg.spec.program, cfg.spec.tiled_extra
+    if name is None or program.bias is None:
+        return None
+    table, index = extras[name], program.index_of(program.bias)
+    repeat = cute.assume(Int64(0), divby=8)  # a run-time number, lest the DSL drop the mode
+    by_sequence, by_head = (repeat if index[i] == "0" else table.stride[i] for i in (0, 1))
+    shape, stride = (*table.shape[2:], *Q.shape[2:]), (*table.stride[2:], by_head, by_sequence)
+    return cute.make_tensor(table.iterator, cute.make_layout(shape, stride=stride))
 
 
 def shape_of(cfg: Config, scalars: Scalars, Q: cute.Tensor, K: cute.Tensor) -> Shape:

@@ -40,11 +40,13 @@ def accumulator(dim: int) -> cute.Tensor:
     return tensor(Float32, [None, None, None, WARP_ROWS * dim])  # (batch, heads, blocks, block)
 
 
-def table(described: Table) -> cute.Tensor:
-    """A fake tensor for one of `Spec.extras`. Booleans come as bytes."""
+def table(described: Table, in_tiles: bool = False) -> Any:
+    """A fake for one of `Spec.extras`. Booleans come as bytes."""
     name = described.dtype.replace("bool", "uint8").capitalize().replace("Bf", "BF")
     dtype = getattr(cutlass, name)
-    return tensor(dtype, [None] * described.rank, aligned=dtype.width // 8)
+    if described.rank == 0:
+        return dtype(0)
+    return tensor(dtype, [None] * described.rank, aligned=16 if in_tiles else dtype.width // 8)
 
 
 def numbers(kind: Any, values: Sequence[Any] | None = None) -> Any:
@@ -55,7 +57,8 @@ def numbers(kind: Any, values: Sequence[Any] | None = None) -> Any:
 
 def last_arguments(spec: Spec) -> list[Any]:
     """The scalars, with the spec's extra tensors if it has any, and the stream."""
-    scalars, extras = numbers(Scalars), tuple(map(table, spec.extras.values()))
+    scalars = numbers(Scalars)
+    extras = tuple(table(each, name == spec.tiled_extra) for name, each in spec.extras.items())
     return [WithExtras(scalars, extras) if extras else scalars, stream()]
 
 

@@ -1,13 +1,23 @@
 """The entry points of the small kernels that run before and after a stage. See `entry`."""
 
+from typing import Any
+
 import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int16, Int32, Int64, cute
 
-from flash_ladder.abi import AppendScalars, AppendTensors, Scalars, SideScalars, StridedTensor
+from flash_ladder.abi import (
+    AppendScalars,
+    AppendTensors,
+    GradientScalars,
+    Scalars,
+    SideScalars,
+    StridedTensor,
+    WithExtras,
+)
 from flash_ladder.common import convert_dq, preprocess
 from flash_ladder.common.config import Config
-from flash_ladder.common.problem import Accumulator
+from flash_ladder.common.problem import Accumulator, Backward
 from flash_ladder.compiling import entry, fake_tensors
 from flash_ladder.compiling.entry import Entry, Launch, matrices, reverse
 from flash_ladder.features import append_kv, check_seqlens
@@ -57,6 +67,30 @@ def for_convert_dq(launch: Launch, cfg: Config) -> Entry:
     dim = cfg.spec.head_dim
     tensors = fake_tensors.accumulator(dim), fake_tensors.rows(cfg.dtype, dim)
     return run, [*tensors, *fake_tensors.last_arguments(cfg.spec)]
+
+
+def for_table_gradient(launch: Launch, cfg: Config) -> Entry:
+    @cute.jit
+    def run(
+        q: cute.Tensor,
+        k: cute.Tensor,
+        v: cute.Tensor,
+        dout: cute.Tensor,
+        statistics: cute.Tensor,
+        plan: GradientScalars,
+        rest: WithExtras,
+        stream: CUstream,
+    ) -> None:
+        Q, K, V, dO = map(matrices, (q, k, v, dout))
+        call = entry.shape_and_scores(cfg, *entry.unpacked(cfg, rest), Q, K)
+        unused: Any = dict.fromkeys(("dQ_sum", "dQ", "dK", "dV", "counter", "splits", "order"))
+        problem = Backward(*call, Q, K, V, dO, entry.as_statistics(statistics), **unused)
+        launch(cfg, problem, plan, stream)
+
+    qk, vo = cfg.spec.head_dim, cfg.spec.head_dim_v
+    rows = [fake_tensors.rows(cfg.dtype, dim) for dim in (qk, qk, vo, vo)]
+    last = fake_tensors.numbers(GradientScalars), *fake_tensors.last_arguments(cfg.spec)
+    return run, [*rows, fake_tensors.statistics(), *last]
 
 
 def for_check_seqlens(launch: Launch, cfg: Config) -> Entry:

@@ -6,12 +6,14 @@ from flash_ladder import ladder
 
 PREPROCESS, CONVERT_DQ = "bwd_preprocess", "bwd_convert_dq"
 CHECK_SEQLENS, APPEND_KV = "check_seqlens", "append_kv"
+TABLE_GRADIENT = "table_gradient"
 
 _HELPERS = {
     PREPROCESS: "common.preprocess",
     CONVERT_DQ: "common.convert_dq",
     CHECK_SEQLENS: "features.check_seqlens",
     APPEND_KV: "features.append_kv",
+    TABLE_GRADIENT: "sm80.table_gradient",
 }
 
 
@@ -44,4 +46,5 @@ def of(kernel: str) -> Source:
 def helpers_of(stage: ladder.Stage) -> list[str]:
     """The small kernels that a call of that stage may launch."""
     varlen = [CHECK_SEQLENS] * bool(stage.accepts.options.intersection(ladder.VARLEN))
-    return varlen + [PREPROCESS, CONVERT_DQ] * stage.is_backward
+    learned = [TABLE_GRADIENT] * ("score_mod" in stage.accepts.options)
+    return varlen + [PREPROCESS, CONVERT_DQ, *learned] * stage.is_backward

@@ -46,6 +46,14 @@ class SparseBlockRange:
     def is_partial(self, step: Int32 | int) -> Boolean:
         return step < self._partials * self._tiles_in_block
 
+    @cute.jit
+    def step_of(self, start: Int32) -> Int32:
+        """The step whose tile starts at that row, or -1 if the lists have no such tile."""
+        found = Int32(-1)
+        for step in cutlass.range(self.count, unroll=1):
+            found = step if self.start(step) == start else found
+        return found
+
     @property
     def _partials(self) -> Int32:
         return _counted(self.lists.partial_counts[self.row], self.lists.partial)

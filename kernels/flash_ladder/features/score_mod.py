@@ -12,7 +12,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import cutlass
@@ -41,6 +41,9 @@ _STEPS: dict[str, Callable[..., Numeric]] = {
 
 _KEEP_NAN = ("add", "sub", "mul", "div", "abs", *FUNCTIONS)
 
+Inputs = dict[str | int, Numeric]
+"""A program's inputs by name, and by place any step whose number is known already."""
+
 
 class Value(NamedTuple):
     """The result of one step of a program."""
@@ -56,10 +59,10 @@ class Value(NamedTuple):
 
 
 def evaluate(
-    program: Program, result: str, inputs: dict[str, Numeric], tables: tuple[cute.Tensor, ...]
+    program: Program, last: int, inputs: Inputs, tables: tuple[cute.Tensor, ...]
 ) -> dict[int, Value]:
-    """Run the steps that one of a program's results needs. Their values end with that result."""
-    values: dict[int, Value] = {}
+    """Run the step at place `last`, and those that it needs. Returns their values by place."""
+    values = {place: Value(known) for place, known in inputs.items() if isinstance(place, int)}
 
     def value(place: int) -> Value:
         if place not in values:
@@ -68,12 +71,12 @@ def evaluate(
             values[place] = found._replace(number=_as(step.kind, found.number))
         return values[place]
 
-    value(program.results[result])
+    value(last)
     return values
 
 
 def _perform(
-    step: Step, operands: list[Value], inputs: dict[str, Numeric], tables: tuple[cute.Tensor, ...]
+    step: Step, operands: list[Value], inputs: Inputs, tables: tuple[cute.Tensor, ...]
 ) -> Value:
     if step.op == "input":
         return Value(inputs[step.detail])
@@ -143,6 +146,8 @@ class Mods:
     """Whether the block mask lists this tile as partly hidden."""
     group: Any = None
     """If given, `query` counts packed rows: this many heads, from `head` on, for each token."""
+    entries: cute.Tensor | None = field(default=None, repr=False)  # reprs name the kernel
+    """If given, a fragment from `read_entries`, which spares reading them again."""
 
     def has(self, result: str) -> bool:
         return result in self.program.results
@@ -185,8 +190,9 @@ class Mods:
         ):
             if not self.has(result):
                 continue
-            values = evaluate(self.program, result, inputs | {"score": Float32(0)}, self.tables)
-            *_, last = values.values()
+            end = self.program.results[result]
+            values = evaluate(self.program, end, inputs | {"score": Float32(0)}, self.tables)
+            last = values[end]
             for step in (self.program.steps[place] for place in values):
                 sizes = self.tables[int(step.detail)].shape if step.op == "read" else ()
                 for place, size in zip(step.operands, sizes, strict=False):
@@ -196,19 +202,44 @@ class Mods:
             if result != "score":
                 is_seen &= last.number
 
-    def _evaluate(self, result: str, inputs: dict[str, Numeric], **more: Float32) -> Value:
-        *_, last = evaluate(self.program, result, inputs | more, self.tables).values()
-        return last
+    # For `sm80.table_gradient`, whose program has the derivative by just one read.
 
-    def _elements(self, S: cute.Tensor) -> Iterator[tuple[tuple[int, int], dict[str, Numeric]]]:
+    @property
+    def learned_read(self) -> int:
+        (read,) = self.program.derivatives
+        return read
+
+    def read_entries(self, like: cute.Tensor) -> cute.Tensor:
+        """What that read gives for each element of a fragment."""
+        entries, read = cute.make_rmem_tensor_like(like), self.learned_read
+        for element, inputs in self._elements(like):
+            entries[element] = evaluate(self.program, read, inputs, self.tables)[read].number
+        return entries
+
+    def entry_number(self, query: Int32, key: Int32) -> tuple[Int64, Boolean]:
+        """Which entry that read takes for a pair, counting row by row, and whether it exists."""
+        read, number, exists = self.learned_read, Int64(0), Boolean(True)
+        values = evaluate(self.program, read, self._indices(query, key), self.tables)
+        sizes = self.tables[self.program.table_of(read)].shape
+        for operand, size in zip(self.program.steps[read].operands, sizes, strict=True):
+            index, is_inside = _place(values[operand].number, size)
+            number, exists = number * Int64(size) + Int64(index), exists & is_inside
+        return number, exists
+
+    def _evaluate(self, result: str, inputs: Inputs, **more: Float32) -> Value:
+        last = self.program.results[result]
+        return evaluate(self.program, last, inputs | more, self.tables)[last]
+
+    def _elements(self, S: cute.Tensor) -> Iterator[tuple[tuple[int, int], Inputs]]:
         """Yield each element that this thread holds, with its indices in the whole problem."""
         rows, columns = fragments.shape(S)
         for c, r in itertools.product(range(columns), range(rows)):
             down, across = fragments.row(r), fragments.first_column() + fragments.column_offset(c)
             i, j = (across, down) if self.transposed else (down, across)
-            yield (r, c), self._indices(self.query + i, self.key + j)
+            known: Inputs = {} if self.entries is None else {self.learned_read: self.entries[r, c]}
+            yield (r, c), self._indices(self.query + i, self.key + j) | known
 
-    def _indices(self, query: Int32, key: Int32) -> dict[str, Numeric]:
+    def _indices(self, query: Int32, key: Int32) -> Inputs:
         head = self.head
         if self.group is not None:
             query, member = divmod(query, self.group)

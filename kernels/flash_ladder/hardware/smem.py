@@ -14,11 +14,10 @@ from cutlass.memory import SmemAllocator
 def swizzled(
     dtype: type[cutlass.Numeric], shape: tuple[int, ...], strip: int = 128
 ) -> cute.ComposedLayout:
-    """A swizzled layout of `(rows, columns, ...)`, stored as strips 128 or 64 bytes wide."""
+    """A swizzled layout of `(rows, columns, ...)`, stored as strips 128, 64 or 32 bytes wide."""
     columns = strip * 8 // dtype.width
-    assert strip in (64, 128)
     assert shape[1] % columns == 0
-    swizzle = cute.make_swizzle(3 if strip == 128 else 2, 4, 3)  # acts on byte addresses
+    swizzle = cute.make_swizzle({128: 3, 64: 2, 32: 1}[strip], 4, 3)  # acts on byte addresses
     block = cute.make_composed_layout(
         swizzle, 0, cute.make_layout((8, columns), stride=(columns, 1))
     )
@@ -27,7 +26,7 @@ def swizzled(
 
 def widest_strip(dtype: type[cutlass.Numeric], columns: int) -> int:
     """The widest strip, in bytes, that divides a row of that many columns."""
-    return 64 if columns * dtype.width // 8 % 128 else 128
+    return next(strip for strip in (128, 64, 32) if columns * dtype.width // 8 % strip == 0)
 
 
 def row_major(shape: tuple[int, ...]) -> cute.Layout:

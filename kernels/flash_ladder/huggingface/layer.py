@@ -31,14 +31,15 @@ def attend(
     """Take `(batch, heads, seqlen, dim)` tensors, and return `(batch, seqlen, heads, dim)`."""
     q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
     options = {"scale": scaling, "softcap": extras.get("softcap"), "sink": extras.get("s_aux")}
+    if dropout:
+        options["dropout"] = dropout
     if extras.get("deterministic"):  # False is a config's default, and must not overrule torch's
         options["deterministic"] = True
     try:
-        refusals.check_layer(dropout, extras)
+        refusals.check_layer(extras)
         route = _route(module, q, k, attention_mask, extras)
         if (bias := extras.get("position_bias")) is not None:
             route = _with_bias(route, bias)
-        refusals.check_bias(route.options.get("bias"))
         out = route.attend(attention, q, k, v, **options)
     except UnsupportedError as error:
         raise refusals.refusal(type(module).__name__, error) from None
@@ -100,6 +101,9 @@ def _prepared_route(prepared: Prepared, is_cross: bool, in_place: bool) -> Route
 
 def _with_bias(route: Route, bias: Tensor) -> Route:
     own = route.options.get("bias")
+    if torch.is_autocast_enabled():  # as SDPA does. Only a bias of Q's dtype is loaded in tiles.
+        dtype = torch.get_autocast_dtype("cuda")
+        bias, own = bias.to(dtype), own if own is None else own.to(dtype)
     return replace(route, options=route.options | {"bias": bias if own is None else bias + own})
 
 

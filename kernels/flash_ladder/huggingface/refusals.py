@@ -19,26 +19,12 @@ def refusal(name: str, reason: object) -> UnsupportedError:
     return UnsupportedError(f'{name}: {reason}. Use attn_implementation="eager".')
 
 
-def check_layer(dropout: float, extras: dict[str, Any]) -> None:
+def check_layer(extras: dict[str, Any]) -> None:
     """Refuse the arguments of an attention layer that would otherwise be dropped."""
-    if dropout:
-        raise UnsupportedError(
-            f"the kernels have no attention dropout, but the model asks for {dropout} "
-            "(set it to 0 in the config, or call model.eval())"
-        )
     if extras.get("output_attentions") or "attentions" in _being_recorded():
         raise UnsupportedError("output_attentions needs P, which is never stored")
     if names := [name for name in _LACKING if extras.get(name) is not None]:
         raise UnsupportedError(f"the model passes {names[0]}, which no kernel takes")
-
-
-def check_bias(bias: torch.Tensor | None) -> None:
-    """Refuse a bias whose gradient would be dropped."""
-    if bias is not None and bias.requires_grad and torch.is_grad_enabled():
-        raise UnsupportedError(
-            "the bias on its scores needs a gradient, and the kernels give it none "
-            "(freeze its weights, or use torch.no_grad())"
-        )
 
 
 def check_config(config: Any) -> None:

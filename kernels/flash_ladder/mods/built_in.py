@@ -24,17 +24,19 @@ _Mods = dict[str, Callable[..., Tensor]]
 def by_pair(table: Tensor, is_followed: bool) -> TracedMods:
     """Add a `(batch, heads, queries, keys)` table to the scores or, if it is boolean, mask them.
 
-    Its last two sizes may be 1. The kernel then reads it once for a whole row or column. If
-    another mod follows, which could bring a score of -inf back, such entries become a mask.
+    Any of its sizes may be 1. The kernel then reads an entry once for a whole row or column, and
+    sums its gradient. If a `score_mod` follows, which could bring a score of -inf back, such
+    entries become a mask.
     """
     # Under `torch.compile` a size may be a symbol. A branch on it gives a constant, and a guard.
-    varies = [False if size == 1 else True for size in table.shape[2:]]  # noqa: SIM211
-    return _traced(_by_pair, (table,), *varies, is_followed)
+    varies = [False if size == 1 else True for size in table.shape]  # noqa: SIM211
+    return _traced(_by_pair, (table,), is_followed, *varies)
 
 
-def _by_pair(table: Tensor, by_query: bool, by_key: bool, is_followed: bool) -> _Mods:
-    def entry(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
-        return table[b, h, q_idx if by_query else 0, kv_idx if by_key else 0]
+def _by_pair(table: Tensor, is_followed: bool, *varies: bool) -> _Mods:
+    def entry(*pair: Tensor) -> Tensor:
+        index = zip(pair, varies, strict=True)
+        return table[tuple(i if it_varies else i.new_zeros(()) for i, it_varies in index)]
 
     if table.dtype == torch.bool:
         return {"mask_mod": entry}
@@ -88,7 +90,7 @@ def _alibi(slopes: Tensor, diagonal: Tensor) -> _Mods:
 def _traced(make: Callable[..., _Mods], tables: tuple[Tensor, ...], *constants: Any) -> TracedMods:
     """Trace `make(*tables, *constants)`, whose mods must first read the tables in that order."""
     kinds = tuple((table.dtype, table.ndim) for table in tables)
-    return TracedMods(_program(make, kinds, constants), [table.detach() for table in tables])
+    return TracedMods(_program(make, kinds, constants), list(tables))
 
 
 @torch_internals.constant_for_dynamo

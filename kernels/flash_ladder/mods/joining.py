@@ -3,7 +3,7 @@
 import functools
 
 from flash_ladder import torch_internals
-from flash_ladder.mods.program import Step, parse
+from flash_ladder.mods.program import Program, Step, parse, text_of
 from flash_ladder.mods.tracing import TracedMods
 
 
@@ -35,7 +35,11 @@ def _program(first_text: str, second_text: str) -> str:
         steps.append(Step("and", "bool", "", (first.results["mask"], results["mask"])))
         results["mask"] = len(steps) - 1
 
-    lines = ["blocks {} {}".format(*second.blocks)] if second.blocks else []
-    lines += [f"table {dtype} {rank}" for dtype, rank in first.tables + second.tables]
-    lines += [" ".join(filter(None, (*step[:3], *map(str, step.operands)))) for step in steps]
-    return ";".join(lines + [f"result {name} {place}" for name, place in results.items()])
+    derivatives = {places[read]: places[place] for read, place in second.derivatives.items()}
+    for read, place in first.derivatives.items():
+        if "slope" in results:  # the chain rule
+            steps.append(Step("mul", "float", "", (place, results["slope"])))
+        derivatives[read] = len(steps) - 1 if "slope" in results else place
+    return text_of(
+        Program(steps, first.tables + second.tables, results, second.blocks, derivatives)
+    )

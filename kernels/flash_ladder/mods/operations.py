@@ -197,7 +197,7 @@ OPERATIONS: dict[str, Operation] = {
     "float": lambda tape, a: tape.lift(a, "float"),
     "double": lambda tape, a: tape.lift(a, "float"),
     "clone": lambda tape, a: a,
-    "detach": lambda tape, a: a.with_slope(None),
+    "detach": lambda tape, a: a.with_slopes({}),
     "ones_like": _filled(1),
     "zeros_like": _filled(0),
     "new_ones": _filled(1),

@@ -1,6 +1,7 @@
 """Stand-ins for a mod's arguments, which write down what is done to them.
 
-Each also carries its derivative by the score, so one pass gives the backward all that it needs.
+Each also carries its derivatives by the score and by every float that the mod has read from a
+tensor. So one pass gives the backward all that it needs.
 """
 
 import math
@@ -16,6 +17,9 @@ from flash_ladder.mods.program import KIND_OF, KINDS
 
 _DTYPES = {"bool": torch.bool, "int": torch.int32, "long": torch.int64, "float": torch.float32}
 _LN_2 = math.log(2)
+
+Slopes = dict[int, "Symbol | float"]
+"""A number's derivatives, each under the place of the step that it is taken by. Others are 0."""
 
 
 class Tape:
@@ -69,24 +73,23 @@ class Tape:
         operands = [self.lift(value, kind) for value in values]
         gives = "bool" if op in ("lt", "le", "eq") else kind
         result = self.write(op, gives, *[each.place for each in operands])
-        if op not in _PARTIALS or not any(each.slope is not None for each in operands):
+        if op not in _PARTIALS or not any(each.slopes for each in operands):
             return result
-        partials = _PARTIALS[op](result, *[each.with_slope(None) for each in operands])
-        slope = None
+        partials = _PARTIALS[op](result, *[each.with_slopes({}) for each in operands])
+        slopes: Slopes = {}
         for each, partial in zip(operands, partials, strict=True):
-            if each.slope is not None:
-                term = _product(each.slope, partial)
-                slope = term if slope is None else slope + term
-        return result.with_slope(slope)
+            for by, slope in each.slopes.items():
+                term = _product(slope, partial)
+                slopes[by] = slopes[by] + term if by in slopes else term
+        return result.with_slopes(slopes)
 
     def select(self, condition: Any, a: Any, b: Any) -> "Symbol":
         kind, test = self.widest(a, b), self.lift(condition, "bool")
         a, b = self.lift(a, kind), self.lift(b, kind)
         result = self.write("select", kind, test.place, a.place, b.place)
-        if a.slope is b.slope:
-            return result.with_slope(a.slope)
-        slopes = [0.0 if each.slope is None else each.slope for each in (a, b)]
-        return result.with_slope(self.select(test, *slopes))
+        pairs = {by: (a.slopes.get(by, 0.0), b.slopes.get(by, 0.0)) for by in a.slopes | b.slopes}
+        slopes = {by: x if x is y else self.select(test, x, y) for by, (x, y) in pairs.items()}
+        return result.with_slopes(slopes)
 
     def read(self, source: "Tensor | Row", index: Sequence[Any]) -> "Symbol | Row":
         row = source if isinstance(source, Row) else Row(self, source, [])
@@ -103,7 +106,8 @@ class Tape:
         if len(row.index) < row.tensor.ndim:
             return row
         places = [each.place for each in row.index or [self.lift(0)]]
-        return self.write("read", self._kind(row.tensor), self._number(row.tensor), *places)
+        entry = self.write("read", self._kind(row.tensor), self._number(row.tensor), *places)
+        return entry.as_variable() if entry.kind == "float" else entry
 
     def _kind(self, tensor: Tensor) -> str:
         if dtype_name(tensor) not in KIND_OF:
@@ -114,11 +118,6 @@ class Tape:
         for number, known in enumerate(self.tables):
             if known is tensor:
                 return number
-        if tensor.requires_grad and torch.is_grad_enabled():
-            raise UnsupportedError(
-                f"{self.mod} reads a tensor that requires grad, and the kernels give it none: "
-                "detach it"
-            )
         if tensor.device != self.device and tensor.ndim:
             raise ValueError(
                 f"{self.mod} reads a tensor on {tensor.device} but q is on {self.device}"
@@ -212,12 +211,16 @@ for _name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert",
 class Symbol(Traced):
     """One number, which a step of the tape gives."""
 
-    def __init__(self, tape: Tape, place: int, kind: str, slope: Any = None) -> None:
-        self.tape, self.place, self.kind, self.slope = tape, place, kind, slope
+    def __init__(self, tape: Tape, place: int, kind: str, slopes: Slopes | None = None) -> None:
+        self.tape, self.place, self.kind, self.slopes = tape, place, kind, slopes or {}
         self.dtype, self.device, self.shape, self.ndim = _DTYPES[kind], tape.device, (), 0
 
-    def with_slope(self, slope: "Symbol | float | None") -> "Symbol":
-        return Symbol(self.tape, self.place, self.kind, slope)
+    def with_slopes(self, slopes: Slopes) -> "Symbol":
+        return Symbol(self.tape, self.place, self.kind, slopes)
+
+    def as_variable(self) -> "Symbol":
+        """The same number, as one that derivatives are taken by."""
+        return self.with_slopes({self.place: 1.0})
 
 
 class Row(Traced):

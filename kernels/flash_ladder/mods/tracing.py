@@ -31,17 +31,19 @@ def trace(
     """Trace these once, for `attention(..., mods=...)` on that device.
 
     `attention` otherwise traces them on every call, which takes host time and is a graph break
-    under `torch.compile`. Captured tensors are kept, not copied, so they can be changed in place.
+    under `torch.compile`. Captured tensors are kept, not copied, so they can be changed in place,
+    and those that require grad get a gradient from each call.
     """
     tape = Tape(torch.empty(0, device=device).device, operations.perform)
     score, *indices = [tape.write("input", "float" if n == "score" else "int", n) for n in INPUTS]
-    results, lines, lists = {}, [], []
+    results, derivatives, lines, lists = {}, {}, [], []
 
     if score_mod is not None:
-        score = _run(tape, "score_mod", score_mod, [score.with_slope(1.0), *indices], "float")
-        results["score"] = score
-        if not is_one(score.slope):
-            results["slope"] = tape.lift(0.0 if score.slope is None else score.slope, "float")
+        changed = _run(tape, "score_mod", score_mod, [score.as_variable(), *indices], "float")
+        results["score"], slopes = changed, dict(changed.slopes)
+        if not is_one(slope := slopes.pop(score.place, 0.0)):
+            results["slope"] = tape.lift(slope, "float")
+        derivatives = {read: tape.lift(slope, "float") for read, slope in slopes.items()}
     if mask_mod is not None:
         results["mask"] = _run(tape, "mask_mod", mask_mod, indices, "bool")
     if block_mask is not None:
@@ -49,10 +51,12 @@ def trace(
         results["block_mask"] = _run(tape, "block_mask", block_mask.mask_mod, indices, "bool")
         lists = _lists(block_mask)
 
-    tables = [t.detach() if t.ndim else t.detach().to(tape.device)[None] for t in tape.tables]
+    with torch.enable_grad():  # a later call may want a gradient, even if this one does not
+        tables = [t if t.ndim else t.to(tape.device)[None] for t in tape.tables]
     lines += [f"table {dtype_name(table)} {table.ndim}" for table in tables]
     lines += list(tape.steps)
     lines += [f"result {name} {symbol.place}" for name, symbol in results.items()]
+    lines += [f"derivative {read} {symbol.place}" for read, symbol in derivatives.items()]
     return TracedMods(";".join(lines), tables + lists) if results else TracedMods("", [])
 
 

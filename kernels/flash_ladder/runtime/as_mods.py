@@ -54,8 +54,6 @@ def with_mod(name: str, mod: TracedMods, k: Tensor, given: Given) -> Given:
 
 def with_pairs(name: str, table: Tensor, q: Tensor, k: Tensor, v: Tensor, given: Given) -> Given:
     """Add a bias or a boolean mask, which broadcasts to `(batch, heads, seqlen_q, seqlen_k)`."""
-    if table.requires_grad and torch.is_grad_enabled():
-        raise UnsupportedError(f"{name} requires grad, and the kernels give it none: detach it")
     if table.device != q.device:
         raise ValueError(f"{name} is on {table.device} but q is on {q.device}: use one device")
     tables = _checked_tables(q, k, v, given)
@@ -72,14 +70,15 @@ def with_pairs(name: str, table: Tensor, q: Tensor, k: Tensor, v: Tensor, given:
             f"{name} has shape {tuple(table.shape)}, which does not broadcast to "
             f"(batch, heads, seqlen_q, seqlen_k) = ({sizes})"
         )
-    is_followed = given.get("score_mod") is not None or given.get("mods") is not None
-    return with_mod(name, built_in.by_pair(_rows(table.view(shape), front), is_followed), k, given)
+    is_followed = "result score" in mods_of(given, k.device).program
+    return with_mod(name, built_in.by_pair(_rows(table.view(shape)), is_followed), k, given)
 
 
-def _rows(table: Tensor, front: tuple[int, int]) -> Tensor:
-    """The table for each sequence and head, with contiguous rows. No repeat is ever copied."""
-    once = table[tuple(slice(None) if step else slice(1) for step in table.stride())]
-    return (once if once.stride(3) == 1 else once.contiguous()).expand(*front, -1, -1)
+def _rows(table: Tensor) -> Tensor:
+    """The table with contiguous rows, and with no repeats unless each is owed its own gradient."""
+    if not (table.requires_grad and torch.is_grad_enabled()):
+        table = table[tuple(slice(None) if step else slice(1) for step in table.stride())]
+    return table if table.stride(3) == 1 else table.contiguous()
 
 
 def with_chunk(
@@ -116,7 +115,9 @@ def lengths(whole: int, offsets: Tensor | None, used: Tensor | None = None) -> T
 
 
 def _checked_tables(q: Tensor, k: Tensor, v: Tensor, given: Given) -> Tables:
-    tables, _ = parse(None, {name: given[name] for name in TABLES if name in given})
+    tables, _ = parse(
+        None, {name: given[name] for name in TABLES if name in given and name != "seed"}
+    )
     if not torch.compiler.is_compiling():  # there sizes may depend on data, so the launch checks
         plan.result_shapes(q, k, v, tables)
     return tables

@@ -11,6 +11,7 @@ from torch import Tensor
 from flash_ladder import ladder, torch_internals
 from flash_ladder.abi import (
     DESCALES,
+    DROPOUT,
     E4M3,
     NULL,
     Address,
@@ -22,7 +23,7 @@ from flash_ladder.abi import (
 )
 from flash_ladder.compiling import loader
 from flash_ladder.mods.program import BLOCK_MASK
-from flash_ladder.runtime import bad_tables, serving, splitting, tensors
+from flash_ladder.runtime import bad_tables, learned, serving, splitting, tensors
 from flash_ladder.runtime.options import NO_TABLES, TABLES, Tables
 from flash_ladder.runtime.plan import MOST_TMEM_SLABS, Plan
 from flash_ladder.runtime.serving import Serving
@@ -33,6 +34,9 @@ _BLOCK = 16  # the backward's scratch pads each sequence to this many rows
 _E4M3_TILE = 128
 _TMEM = (128, 512)
 _BY_ADDRESS = [name for name in TABLES if name in Scalars._fields]
+
+Results = tuple[Any, ...]
+"""Out and LSE, and with `return_max_logit` a third tensor. `Any` lets a caller unpack either."""
 
 
 def run(spec: Spec, device: int, *arguments: object) -> None:
@@ -64,12 +68,13 @@ class Launcher:
             self._scratch = q.new_empty((plan.tmem_slabs, *_TMEM), dtype=torch.float32)
         found: dict[str, Any] = {"sm_count": self.sm_count, "counter": self._scratch.data_ptr()}
         if tables is not NO_TABLES:
-            converted: list[Any] = [t if t is None else _converted(t) for t in tables[:-1]]
-            tables = Tables(*converted)._replace(captured=tables.captured)
+            converted: list[Any] = [t if t is None else _converted(t) for t in tables[:-2]]
+            tables = Tables(*converted)._replace(seed=tables.seed, captured=tables.captured)
             found |= {name: address(getattr(tables, name)) for name in _BY_ADDRESS}
             found["error_log"] = bad_tables.log_address()
         self.tables, self.scalars = tables, plan.scalars._replace(**found)
         self._checked: Tensor | None = None
+        self.row_max: Tensor | None = None
 
     def launch(self, spec: Spec, *arguments: object) -> None:
         run(spec, self.device, *arguments)
@@ -110,13 +115,19 @@ class Launcher:
 
     def last_argument(self, spec: Spec) -> Scalars | WithExtras:
         """A stage's scalars, and beside them its `Spec.extras` if it has any."""
-        if self.tables is NO_TABLES and spec.dtype != E4M3:
+        if self.tables is NO_TABLES and spec.dtype != E4M3 and self.row_max is None:
             return self.scalars
         captured = dict(zip(spec.captured, self.tables.captured, strict=True))
         extras = tuple(self._extra(spec, name, captured) for name in spec.extras)
         return WithExtras(self.scalars, extras) if extras else self.scalars
 
-    def _extra(self, spec: Spec, name: str, captured: dict[str, Tensor]) -> Tensor:
+    def _extra(self, spec: Spec, name: str, captured: dict[str, Tensor]) -> Any:
+        if name in DROPOUT:
+            return self._dropout(name)
+        if name == "row_max":
+            return self.row_max
+        if name == spec.tiled_extra:
+            return tensors.in_tiles(captured[name])
         if name in DESCALES:
             return self.descale(getattr(self.tables, name))
         if name == "room_for_V":  # whole tiles, and a spare one for each sequence
@@ -129,6 +140,16 @@ class Launcher:
             given = tensors.table(captured[name], torch.int32)
             return given.expand(self.plan.batch, self.q.shape[2], *given.shape[2:])
         return tensors.table(captured[name] if name in captured else getattr(self.tables, name))
+
+    def _dropout(self, name: str) -> Tensor | float:
+        if name == "seed":  # of a rank's share, the first sequence's and head's (`sharding`)
+            assert self.tables.seed is not None
+            return tensors.table(self.tables.seed[(0,) * (self.tables.seed.ndim - 1)])
+        rate = self.plan.options.dropout
+        least_kept, kept_scale = round(rate * 2**16), 1 / (1 - rate)
+        if least_kept == 2**16:  # no sample is that large, and the kernel has only 16 bits for it
+            least_kept, kept_scale = 0, 0.0
+        return least_kept if name == "least_kept" else kept_scale
 
     def descale(self, given: Tensor | None) -> Tensor:
         """A descale as a contiguous `(batch, heads_kv)` tensor, of ones if none is given."""
@@ -149,11 +170,13 @@ class Scratch(NamedTuple):
     """The tensors whose addresses are in `sharing`."""
 
 
-def forward(call: Launcher, into: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Launch the forward, and return out and LSE. `into` is the caller's own tensor for out."""
+def forward(call: Launcher, into: Tensor | None = None) -> Results:
+    """Launch the forward. `into` is the caller's own tensor for out."""
     plan, q, tables = call.plan, call.q, call.tables
     out = tensors.to_write(into, q, plan.forward.head_dim_v, Precision.of(q).result)
     lse = q.new_empty(plan.result_shapes[1], dtype=torch.float32)
+    if "return_max_logit" in plan.forward.traits:
+        call.row_max = lse.new_full((len(q), *lse.shape[-2:]), -math.inf)
     if plan.has_queries and plan.has_keys:
         results = out, lse if tables.cu_seqlens_q is None else lse[None]
         if _needs_check(tables):
@@ -168,7 +191,18 @@ def forward(call: Launcher, into: Tensor | None = None) -> tuple[Tensor, Tensor]
         lse[:] = -math.inf if tables.sink is None or not plan.batch else tables.sink[:, None]
         if plan.varlen:
             call.check_seqlens(out, of_keys=False, lse=lse)
-    return tensors.delivered(out, into, plan.result_shapes[0]), lse
+    out = tensors.delivered(out, into, plan.result_shapes[0])
+    return (out, lse) if call.row_max is None else (out, lse, call.row_max.view_as(lse))
+
+
+def with_max_logit(results: Results) -> Results:
+    """Turn the largest score of each row, if the results have that, into that of each head."""
+    if len(results) == 2:
+        return results
+    out, lse, row_max = results
+    rows = [mode for mode in range(lse.ndim) if mode != lse.ndim - 2]
+    nothing = lse.new_full(lse.shape[-2:-1], -math.inf)
+    return out, lse, row_max.detach().amax(rows) if lse.numel() else nothing
 
 
 def _needs_check(tables: Tables) -> bool:
@@ -200,8 +234,13 @@ def backward(
     dout: Tensor,
     dlse: Tensor | None,
     into: Sequence[Tensor | None] = (None, None, None),
+    dtables: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """dQ, dK, dV and the sink's gradient. `into` has the caller's own tensors for the three."""
+    """dQ, dK, dV and the sink's gradient.
+
+    `into` has the caller's own tensors for the three. The gradients of the mods' tables are added
+    to `dtables`, as `learned` lays them out.
+    """
     plan, q, k, v, tables = call.plan, call.q, call.k, call.v, call.tables
     assert plan.backward is not None
     dout = tensors.rows(dout, plan.backward.head_dim_v)
@@ -228,6 +267,8 @@ def backward(
     if has_work:
         last = sharing, call.last_argument(plan.backward)
         call.launch(plan.backward, q, k, v, dout, statistics, accumulator, dq, dk, dv, *last)
+        if dtables is not None:
+            _add_table_gradients(call, dout, statistics, dtables)
     if dq is None:
         assert accumulator is not None
         del statistics, shared  # before dQ is allocated, which is the peak
@@ -292,6 +333,17 @@ def _sharing(call: Launcher, query_blocks: int) -> tuple[BackwardScalars, tuple[
         key_semaphores=Address(first + 4 * (1 + for_queries)),
     )
     return sharing, (semaphores, dK, dV)
+
+
+def _add_table_gradients(call: Launcher, dout: Tensor, statistics: Tensor, dtables: Tensor) -> None:
+    plan, front = call.plan, (call.plan.batch, call.q.shape[2])
+    parts = dtables.split(learned.sizes(call.tables.captured, plan.options.learned))
+    for spec in plan.table_gradients:
+        gradient, ordered = address(parts[learned.table_of(spec)]), plan.options.deterministic
+        shares = learned.scalars(spec, plan.sizes, front, call.sm_count, gradient, ordered)
+        call.launch(
+            spec, call.q, call.k, call.v, dout, statistics, shares, call.last_argument(spec)
+        )
 
 
 def convert_dq(call: Launcher, accumulator: Tensor, dq: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ registers. An ordinary eager call goes round the dispatcher, which would double 
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -13,12 +13,15 @@ from torch import Tensor
 
 from flash_ladder import torch_internals
 from flash_ladder.errors import UnsupportedError
-from flash_ladder.runtime import launch, plan, shapes, shortcuts, transforms
+from flash_ladder.runtime import launch, learned, plan, shapes, shortcuts, transforms
 from flash_ladder.runtime.bad_tables import raise_bad_tables
+from flash_ladder.runtime.launch import Results
 from flash_ladder.runtime.options import NO_TABLES, SCHEMA, Options, Tables, parse, unflatten
 from flash_oracle.precision import Precision
 
 _TABLES = len(NO_TABLES)
+_CAPTURED = 2 + _TABLES  # the place of that list among the forward's arguments
+_ARGUMENTS = 3 + _TABLES + len(Options._fields)
 
 
 def is_watched(q: Any, k: Any, v: Any) -> bool:
@@ -30,19 +33,20 @@ def is_watched(q: Any, k: Any, v: Any) -> bool:
     )
 
 
-def watched(*arguments: Any) -> tuple[Tensor, Tensor]:
+def watched(*arguments: Any) -> Results:
     """The forward operator, in the form that `torch.func` can differentiate if that is watching."""
     if any(hasattr(each, "device_mesh") for each in arguments[:3]):
         from flash_ladder.runtime import sharding
 
         arguments = tuple(sharding.as_dtensors(arguments))
-    is_transformed = torch_internals.in_functorch_transform()
-    return _Transformed.apply(*arguments) if is_transformed else forward_op(*arguments)
+    if torch_internals.in_functorch_transform():  # which finds no gradient for a list's tensors
+        results = _Transformed.apply(*arguments, *arguments[_CAPTURED])
+    else:
+        results = forward_op(*arguments)
+    return results if unflatten(arguments[3:])[1].return_max_logit else results[:2]
 
 
-def eager(
-    q: Tensor, k: Tensor, v: Tensor, stage: Any, given: dict[str, Any]
-) -> tuple[Tensor, Tensor]:
+def eager(q: Tensor, k: Tensor, v: Tensor, stage: Any, given: dict[str, Any]) -> Results:
     raise_bad_tables()
     sink = given.get("sink")
     wanted = (
@@ -60,17 +64,22 @@ def eager(
 
     shapes.check_kinds(q, k, v)
     tables, options = parse(stage, given, q.device)
+    captured = tables.captured if torch.is_grad_enabled() else ()
+    if any(requires := [each.requires_grad for each in captured]):
+        backward, options = True, learned.marked(options, requires)
     # Planning the backward too means that one which no stage takes is refused now, not later.
     # But a cache often comes from tensors that require a gradient, which nobody then asks for.
     planned = plan.get(q, k, v, tables, options, backward and plan.has_gradient(k, tables))
 
-    def run(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    def run(q: Tensor, k: Tensor, v: Tensor) -> Results:
         call = launch.Launcher(planned, q, k, v, tables)
         results = launch.forward(call)
         shortcuts.remember(key, call, options, given, (q, k, v), results)
         return results
 
-    return _apply_eager(q, k, v, sink, (run, tables, options)) if backward else run(q, k, v)
+    if not backward:
+        return run(q, k, v)
+    return _apply_eager(q, k, v, sink, (run, tables, options), *captured)
 
 
 def _backward(
@@ -83,24 +92,27 @@ def _backward(
     v: Tensor,
     *rest: Any,
     traced: bool = True,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     tables, options = unflatten(rest)
     call = launch.Launcher(plan.get(q, k, v, tables, options, True), q, k, v, tables, traced)
-    dq, dk, dv, dsink = launch.backward(call, out, lse, dout, dlse)
+    dtables = lse.new_zeros(sum(learned.sizes(tables.captured, options.learned)))
+    dq, dk, dv, dsink = launch.backward(call, out, lse, dout, dlse, dtables=dtables)
     dsink = q.new_empty(0) if dsink is None else dsink.to(tables.sink)
-    return dq, dk, dv, dsink
+    return dq, dk, dv, dsink, dtables
 
 
 @torch.library.custom_op(
     "flash_ladder::forward",
     mutates_args=(),
-    schema=f"(Tensor q, Tensor k, Tensor v, {SCHEMA}) -> (Tensor, Tensor)",
+    schema=f"(Tensor q, Tensor k, Tensor v, {SCHEMA}) -> (Tensor, Tensor, Tensor)",
 )
-def forward_op(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def forward_op(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Results:
+    """Out, LSE, and each row's largest score, which is empty unless it was asked for."""
     raise_bad_tables()
     tables, options = unflatten(rest)
     planned = plan.get(q, k, v, tables, options, backward=False)
-    return launch.forward(launch.Launcher(planned, q, k, v, tables, traced=True))
+    out, lse, *row_max = launch.forward(launch.Launcher(planned, q, k, v, tables, traced=True))
+    return out, lse, row_max[0] if row_max else lse.new_empty(0)
 
 
 backward_op = torch.library.custom_op(
@@ -108,7 +120,7 @@ backward_op = torch.library.custom_op(
     _backward,
     mutates_args=(),
     schema="(Tensor dout, Tensor? dlse, Tensor out, Tensor lse, Tensor q, Tensor k, Tensor v, "
-    f"{SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
+    f"{SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
 )
 
 
@@ -119,7 +131,10 @@ def fake_forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, T
     return out, q.new_empty(lse_shape, dtype=torch.float32)
 
 
-forward_op.register_fake(fake_forward)
+@forward_op.register_fake
+def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Results:
+    out, lse = fake_forward(q, k, v)
+    return out, lse, lse.new_empty(lse.shape if unflatten(rest)[1].return_max_logit else 0)
 
 
 @backward_op.register_fake
@@ -128,17 +143,23 @@ def _fake_backward(
 ) -> tuple[Tensor, ...]:
     q, k, v, sink = rest[:4]
     dsink = q.new_empty(0) if sink is None else sink.new_empty(sink.shape)
-    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape), dsink
+    tables, options = unflatten(rest[3:])
+    dtables = lse.new_empty(sum(learned.sizes(tables.captured, options.learned)))
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape), dsink, dtables
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[: 2 + _TABLES], *inputs[2 + _TABLES])
-    ctx.options = inputs[3 + _TABLES :]
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
+    ctx.save_for_backward(*output[:2], *inputs[:_CAPTURED], *inputs[_CAPTURED])
+    ctx.options = Options(*inputs[_CAPTURED + 1 : _ARGUMENTS])
+    ctx.mark_non_differentiable(output[2])
     ctx.set_materialize_grads(False)  # most losses never touch LSE
 
 
-def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-    """The gradients of q, k, v and the sink."""
+def _gradients(ctx: Any, upstream: Sequence[Any], wanted: Sequence[bool]) -> tuple[Any, Any]:
+    """The gradients of q, k, v and the sink; and a list for the captured tensors, as `wanted`."""
+    (dout, dlse, *_), options = upstream, ctx.options
+    if any(wanted):
+        options = learned.marked(options, wanted)
     saved = ctx.saved_tensors
     saved += (None,) * (4 + _TABLES - len(saved))
     saved = *saved[: 4 + _TABLES], list(saved[4 + _TABLES :])  # the last table is a list
@@ -151,14 +172,14 @@ def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tens
     )
     if as_operator and torch_internals.in_functorch_transform():
         run = _TransformedBackward.apply
-    dq, dk, dv, dsink = run(dout, dlse, *saved, *ctx.options)
-    return dq, dk, dv, None if sink is None else dsink
+    dq, dk, dv, dsink, dtables = run(dout, dlse, *saved, *options)
+    dcaptured = learned.split(dtables, saved[-1], options.learned) if any(wanted) else None
+    return (dq, dk, dv, None if sink is None else dsink), dcaptured or [None] * len(wanted)
 
 
-def _op_gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
-    captured = [None] * len(ctx.needs_input_grad[2 + _TABLES])
-    rest = *[None] * (_TABLES - 2), captured, *[None] * len(Options._fields)
-    return *_gradients(ctx, dout, dlse), *rest
+def _op_gradients(ctx: Any, *upstream: Tensor | None) -> tuple[Any, ...]:
+    first, dcaptured = _gradients(ctx, upstream, ctx.needs_input_grad[_CAPTURED])
+    return *first, *[None] * (_TABLES - 2), dcaptured, *[None] * len(Options._fields)
 
 
 forward_op.register_autograd(_op_gradients, setup_context=_save)
@@ -173,12 +194,13 @@ class _Transformed(torch.autograd.Function):
     setup_context = staticmethod(_save)
 
     @staticmethod
-    def forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-        return forward_op(*arguments)
+    def forward(*arguments: Any) -> Results:
+        return forward_op(*arguments[:_ARGUMENTS])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return *_gradients(ctx, *grads), *[None] * (_TABLES - 1 + len(Options._fields))
+        first, dcaptured = _gradients(ctx, grads, ctx.needs_input_grad[_ARGUMENTS:])
+        return *first, *[None] * (_ARGUMENTS - len(first)), *dcaptured
 
 
 class _TransformedBackward(torch.autograd.Function):
@@ -202,18 +224,20 @@ class _Eager(torch.autograd.Function):
         k: Tensor,
         v: Tensor,
         sink: Tensor | None,
-        rest: tuple[Callable[..., tuple[Tensor, Tensor]], Tables, Options],
-    ) -> tuple[Tensor, Tensor]:
+        rest: tuple[Callable[..., Results], Tables, Options],
+        *captured: Tensor,
+    ) -> Results:
         run, tables, ctx.options = rest
         output = run(q, k, v)
         rest_saved = () if tables is NO_TABLES else (*tables[:-1], *tables.captured)
-        ctx.save_for_backward(*output, q, k, v, *rest_saved)  # even a None takes time to save
+        ctx.save_for_backward(*output[:2], q, k, v, *rest_saved)  # even a None takes time to save
         ctx.set_materialize_grads(False)
         return output
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return *_gradients(ctx, *grads), None
+        first, dcaptured = _gradients(ctx, grads, ctx.needs_input_grad[5:])
+        return *first, None, *dcaptured
 
 
 _apply_eager = torch_internals.bare_apply(_Eager)

@@ -46,6 +46,12 @@ def _positive_or_off(name: str, value: Any) -> float:
     return number
 
 
+def _rate(name: str, value: Any) -> float:
+    if not 0 <= (rate := _number(name, value)) < 1:
+        raise ValueError(f"{name} must be at least 0 and less than 1, not {value}")
+    return rate
+
+
 def _splits(name: str, value: Any) -> int:
     if not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an int, not {type(value).__name__}")
@@ -66,6 +72,7 @@ class Tables(NamedTuple):
     k_descale: Tensor | None = None
     v_descale: Tensor | None = None
     q_descale: Tensor | None = None
+    seed: Tensor | None = None
     captured: Sequence[Tensor] = ()
     """The tensors that the mods read, and then a block mask's. See `abi.Spec.captured`."""
 
@@ -93,6 +100,10 @@ class Options(NamedTuple):
     """1 forbids splits. Any other number leaves them to the kernel."""
     batch_invariant: Annotated[bool, _flag] = False
     quantize_q: Annotated[bool, _flag] = False
+    dropout: Annotated[float, _rate] = 0.0
+    return_max_logit: Annotated[bool, _flag] = False
+    learned: int = 0
+    """Bit `i` is set if the backward is to give the mods' table `i` a gradient."""
 
     def in_use(self) -> set[str]:
         """The names of the options in use that a stage must list among what it accepts."""
@@ -117,7 +128,7 @@ PLAIN = frozenset({"causal", "align", "window", *_CHECKS})
 AS_MODS = ("bias", "chunk")
 """The keywords that `as_mods` has turned into mods before they are parsed."""
 _OTHERS = ("check_tables", "mods", *MODS, "max_seqlen_q", "max_seqlen_k")  # no kernel needs a max
-_ORACLE_ONLY = ("dropout", "dropout_mask", "seed", "key_indices", "return_max_logit")
+_ORACLE_ONLY = ("dropout_mask", "key_indices")
 
 _SCHEMA_TYPES: dict[Any, str] = {
     Tensor | None: "Tensor?",
@@ -196,7 +207,7 @@ def _with(tables: Tables, name: str, value: Any) -> Tables:
         changed: list[Any] = [value if name == field else old for field, old in pairs]
         return Tables(*changed)
     if name in _ORACLE_ONLY:
-        if name != "seed" and (isinstance(value, Tensor) or value):
+        if value is not None:
             raise UnsupportedError(f"no stage takes {name}; flash_oracle.attention does")
     elif name not in _OTHERS:
         names = (*sorted(PLAIN), *TABLES, *AS_MODS, *_OTHERS)

@@ -15,7 +15,7 @@ from flash_ladder.cards import Capability
 from flash_ladder.compiling import sources
 from flash_ladder.errors import UnsupportedError
 from flash_ladder.mods import program
-from flash_ladder.runtime import requirements, shapes, splitting, verdicts
+from flash_ladder.runtime import learned, requirements, shapes, splitting, verdicts
 from flash_ladder.runtime.options import NO_TABLES, TABLES, Options, Tables
 from flash_ladder.runtime.serving import Serving
 from flash_ladder.runtime.shapes import Meta
@@ -28,6 +28,7 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Plan:
+    options: Options
     needs: ladder.Needs
     forward: Spec
     backward: Spec | None
@@ -40,6 +41,8 @@ class Plan:
     """With no keys or no queries no stage is launched: tensor maps and grids cannot be empty."""
     scalars: Scalars
     """The kernel's numbers, with no addresses yet."""
+    table_gradients: tuple[Spec, ...]
+    """A kernel for each read of a table that is to get a gradient."""
     varlen: bool
     serving: Serving | None
     """Only for a forward stage that serves."""
@@ -83,7 +86,8 @@ class Plan:
         """Every kernel that it launches. The last is the backward's, if there is one."""
         specs = [self.check_seqlens] * self.varlen + [self.forward]
         if self.backward:
-            specs += [self.preprocess, *[self.convert_dq] * self.converts, self.backward]
+            specs += [self.preprocess, *[self.convert_dq] * self.converts]
+            specs += [*self.table_gradients, self.backward]
         return specs
 
 
@@ -163,7 +167,7 @@ def _make(
     batch = shapes.check(q, k, v, tables)
     capability = capability or capability_of(q.device)
     sizes = Sizes.of(q, k, tables, batch, options)
-    needs = requirements.needs_of(q, k, v, tables, options, batch)
+    needs = requirements.needs_of((q, k, v), tables, captured, options, batch)
     if options.backward is None:
         needs = replace(needs, few_turns=splitting.takes_few_turns(sizes, needs.head_dim))
     forward, worker = _stages(needs, capability, options, backward, barred)
@@ -196,12 +200,15 @@ def _make(
     packs_gqa = varlen or "page_table" in tables or requirements.packs_heads(forward, needs, sizes)
     traits = requirements.forward_traits(forward, needs, scale, packs_gqa, v_by_key)
     traits |= requirements.gather_trait(forward, needs, arch)
+    of_backward = (
+        spec(worker, requirements.backward_traits(worker, needs, varlen)) if worker else None
+    )
     return Plan(
         needs=needs,
         forward=spec(forward, traits | requirements.tile_trait(forward, needs, sizes, packs_gqa)),
-        backward=(
-            spec(worker, requirements.backward_traits(worker, needs, varlen)) if worker else None
-        ),
+        backward=of_backward,
+        options=options,
+        table_gradients=learned.specs(of_backward, options) if of_backward else (),
         result_shapes=unchecked_result_shapes(q, v),
         batch=batch,
         scalars=_scalars(options._replace(scale=scale), batch),

@@ -25,8 +25,13 @@ _MOD_OF_RESULT = {
 
 
 def needs_of(
-    q: Meta, k: Meta, v: Meta, tables: dict[str, Meta], options: Options, batch: int
+    qkv: tuple[Meta, Meta, Meta],
+    tables: dict[str, Meta],
+    captured: list[Meta],
+    options: Options,
+    batch: int,
 ) -> ladder.Needs:
+    q, k, v = qkv
     results = program.parse(options.mods).results
     mods = {_MOD_OF_RESULT[result] for result in results}
     dtype, dims = str(q.dtype).removeprefix("torch."), (int(q.shape[-1]), int(v.shape[-1]))
@@ -39,7 +44,21 @@ def needs_of(
         sloped=bool(options.softcap) or "slope" in results,
         # With `num_splits=1` a row's bits must not depend on the batch, and this choice does.
         decodes=options.num_splits != 1 and _reads_a_cache(q, k, tables, batch),
+        bias_tiles=max(dims) <= 128 and _suits_tiles(q, k, tables, captured, options, batch),
     )
+
+
+def _suits_tiles(
+    q: Meta, k: Meta, tables: dict[str, Meta], captured: list[Meta], options: Options, batch: int
+) -> bool:
+    """Whether the mods add a bias of Q's dtype, which the host knows to cover every pair."""
+    mods = program.parse(options.mods)
+    has_unknown_lengths = tables.keys() & {"cu_seqlens_q", "cu_seqlens_k", "page_table"}
+    if mods.bias is None or mods.blocks or options.softcap or has_unknown_lengths:
+        return False
+    bias, pairs = captured[mods.table_of(mods.bias)], (batch, q.shape[2], q.shape[1], k.shape[1])
+    modes = zip(mods.index_of(mods.bias), bias.shape, pairs, strict=True)
+    return bias.dtype == q.dtype and all(i == "0" or has >= needs for i, has, needs in modes)
 
 
 def _reads_a_cache(q: Meta, k: Meta, tables: dict[str, Meta], batch: int) -> bool:
@@ -74,7 +93,7 @@ def packs_heads(stage: ladder.Stage, needs: ladder.Needs, sizes: Sizes) -> bool:
         return False
     if sizes.queries <= _FEW_ROWS:
         return True
-    has_choice = stage.has_many_tiles and not needs.options.intersection(ladder.MODS)
+    has_choice = stage.has_many_tiles and not needs.runs_mods
     return has_choice and query_tiles.gains_by_packing(sizes, needs.head_dim, needs.head_dim_v)
 
 
@@ -89,6 +108,7 @@ def forward_traits(
         "varlen": varlen and not stage.serves,
         "e4m3": needs.e4m3_cache and not all_e4m3,
         "paged": "page_table" in needs.options and not stage.serves,
+        "bias_tiles": needs.bias_tiles and stage.loads_bias,
         "v_by_key": v_by_key and all_e4m3 and not varlen,
     }
 
@@ -102,7 +122,7 @@ def tile_trait(
     stage: ladder.Stage, needs: ladder.Needs, sizes: Sizes, packs_gqa: bool
 ) -> dict[str, bool]:
     """The trait for another height of tile, if the stage has such tiles and one is quicker."""
-    if not stage.has_many_tiles or needs.options & {"page_table", *ladder.MODS}:
+    if not stage.has_many_tiles or needs.runs_mods or "page_table" in needs.options:
         return {}
     if sizes.is_packed and not sizes.may_follow_batch:
         return {}
@@ -114,4 +134,8 @@ def backward_traits(stage: ladder.Stage, needs: ladder.Needs, varlen: bool) -> d
     """The traits of a backward. It needs no sink: the host computes that gradient itself."""
     named = needs.for_direction(backward=True).options & TRAITS.keys() - {"sink"}
     sums = {"accumulate": not stage.is_split, "in_order": stage.dq is ladder.DQ.SUMMED_IN_ORDER}
-    return dict.fromkeys(named, True) | {"varlen": varlen} | sums
+    return (
+        dict.fromkeys(named, True)
+        | {"varlen": varlen, "bias_tiles": needs.bias_tiles and stage.loads_bias}
+        | sums
+    )

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from torch.distributed.tensor.experimental import register_sharding
 
 from flash_ladder.abi import DESCALES
-from flash_ladder.runtime.options import TABLES, unflatten
+from flash_ladder.runtime.options import TABLES, flatten, unflatten
 
 Strategy = tuple[list[Any], list[Any]]
 """On one mode of the mesh: a placement for each result, and those of the inputs that give them."""
@@ -42,14 +42,32 @@ def as_dtensors(arguments: Sequence[Any]) -> list[Any]:
         is_plain = isinstance(value, Tensor) and not isinstance(value, DTensor)
         return DTensor.from_local(value, mesh) if is_plain else value
 
-    return [replicated(each) for each in arguments]
+    q, k, v, (tables, options) = *arguments[:3], unflatten(arguments[3:])
+    if tables.seed is not None:
+        tables = tables._replace(seed=_numbered(tables.seed, q, tables.cu_seqlens_q))
+    return [replicated(each) for each in (q, k, v, *flatten(tables, options))]
+
+
+def _numbered(seed: Any, q: Any, offsets: Tensor | None) -> DTensor:
+    """`(seed, sequence, head)` for each head of each sequence, with the first rank's seed.
+
+    A cut takes this along. So each rank knows which heads it has, and drops what one card would.
+    """
+    if not isinstance(seed, DTensor):
+        seed = DTensor.from_local(seed.clone(), q.device_mesh, run_check=True)
+    sizes = q.shape[0] if offsets is None else offsets.shape[0] - 1, q.shape[-2]
+    sequence, head = (torch.arange(size, device=seed.device) for size in sizes)
+    numbers = torch.broadcast_tensors(seed.full_tensor(), sequence[:, None], head)
+    return DTensor.from_local(torch.stack(numbers, dim=-1), q.device_mesh)
 
 
 def _forward(q: Any, k: Any, v: Any, *rest: Any) -> list[Strategy]:
-    return [
-        ([cut.queries, cut.lse], [cut.queries, cut.keys, cut.keys, *_of_tables(cut, rest)])
-        for cut in _cuts(q, k, [v], rest)
-    ]
+    strategies = []
+    for cut in _cuts(q, k, [v], rest):
+        row_max = cut.lse if unflatten(rest)[1].return_max_logit else Replicate()
+        inputs = [cut.queries, cut.keys, cut.keys, *_of_tables(cut, rest)]
+        strategies.append(([cut.queries, cut.lse, row_max], inputs))
+    return strategies
 
 
 def _backward(
@@ -60,7 +78,7 @@ def _backward(
         qkv = cut.queries, cut.keys, cut.keys
         results = cut.queries, None if dlse is None else cut.lse, cut.queries, cut.lse
         dsink = Replicate() if unflatten(rest)[0].sink is None else cut.dsink
-        strategies.append(([*qkv, dsink], [*results, *qkv, *_of_tables(cut, rest)]))
+        strategies.append(([*qkv, dsink, Replicate()], [*results, *qkv, *_of_tables(cut, rest)]))
     return strategies
 
 
@@ -76,11 +94,14 @@ def _cuts(q: Any, k: Any, others: list[Any], rest: Sequence[Any]) -> list[Cut]:
     ]
     if tables.cu_seqlens_q is tables.cu_seqlens_k is tables.page_table is None:
         by_sequence: dict[str, Placement] = dict.fromkeys(
-            ("seqused_q", "seqused_k", *descales), Shard(0)
+            ("seqused_q", "seqused_k", "seed", *descales), Shard(0)
         )
         cuts.append(Cut(Shard(0), Shard(0), Shard(0), Partial(), by_sequence))
     if _keeps_groups_whole(q, k, [each for each in others if each is not None]):
-        by_head: dict[str, Placement] = {"sink": Shard(0), **dict.fromkeys(descales, Shard(1))}
+        by_head: dict[str, Placement] = {
+            "sink": Shard(0),
+            **dict.fromkeys(("seed", *descales), Shard(1)),
+        }
         cuts.append(Cut(Shard(q.ndim - 2), Shard(k.ndim - 2), Shard(q.ndim - 3), Shard(0), by_head))
     return cuts
 

@@ -113,7 +113,7 @@ def remember(
     options: Options,
     given: dict[str, Any],
     qkv: tuple[Tensor, ...],
-    results: tuple[Tensor, Tensor],
+    results: tuple[Tensor, ...],
 ) -> None:
     """Keep a call that launched one stage on the caller's own tensors."""
     plan = call.plan
@@ -123,7 +123,7 @@ def remember(
     if call.device != torch.cuda.current_device():
         return
     if plan.forward.extras:
-        return  # an e4m3 stage takes descales and scratch, even where the caller gives none
+        return  # such as the descales and scratch of an e4m3 stage, or room for each row's maximum
     if plan.tmem_slabs:
         return  # the stand-in's TMEM is allocated for each call
     if plan.needs_room and min(map(tensors.span, qkv)) < tensors.ROOM:

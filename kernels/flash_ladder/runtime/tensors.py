@@ -32,6 +32,14 @@ def table(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor
 
 
+def in_tiles(table: Tensor) -> Tensor:
+    """The table with rows that start on 16 bytes, as TMA needs. Its shape stays as it is."""
+    if _suits(table):
+        return table
+    *front, width = table.shape
+    return table.new_empty((*front, -(-width // 8) * 8))[..., :width].copy_(table)
+
+
 def indices(table: Tensor) -> Tensor:
     """A table as contiguous int32. An int64 that does not fit stays out of range, unwrapped."""
     if table.dtype == torch.int64:

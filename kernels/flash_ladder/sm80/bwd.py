@@ -104,7 +104,7 @@ def sweep(cfg: Config, problem: Backward, tile: KeyTile) -> None:
         tile.transposed_mask.apply(P, key, row + share * part, hidden=0.0)
         dP = mma.product(rows_of(V, cfg.warp_rows, row_block), rows_of(queries.dO, share, part))
         sum_OdO = queries.per_column(Statistics.SUM_ODO, part, S)
-        dS = gradients.softmax_backward(scores, scores.times_slope(P, S), dP, sum_OdO)
+        dS = gradients.softmax_backward(scores, scores.times_slope(P, S), dP, sum_OdO, to_drop=P)
         P_16 = fragments.rounded(P, cfg.dtype)
 
         mine = (cfg.warp_rows, share), (row_block, part)

@@ -19,8 +19,10 @@ def teaching(spec: Spec) -> Config:
 
 def forward(spec: Spec) -> Config:
     """The tiles of `sm80_fwd`. Every choice fits in 99 KB of shared memory."""
-    cfg = Config(spec, tile_q=64, tile_k=64, pad_to=32, rescale_threshold=8)
-    if spec.mods:  # they need registers of their own
+    cfg = Config(spec, tile_q=64, tile_k=64, pad_to=32).lazy()
+    if spec.program.reads_by_pair:  # each score then holds an address until its load is issued
+        return replace(cfg, tile_k=32)
+    if spec.mods or cfg.has("dropout") or cfg.has("return_max_logit"):  # they need registers too
         return cfg
     if max(cfg.width, cfg.width_v) <= 64:
         return replace(cfg, tile_q=128, warp_rows=32, resident_in_registers=True)
@@ -32,8 +34,8 @@ def forward(spec: Spec) -> Config:
 
 def backward(spec: Spec) -> Config:
     """The tiles of `sm80_bwd`: the largest that fit the card."""
-    # A softcap keeps S alive beside P and dP, and mods and varlen take registers too.
-    crowded = bool({"softcap", "varlen"} & set(spec.traits) or spec.mods)
+    # A softcap keeps S alive beside P and dP, and the others take registers too.
+    crowded = bool({"softcap", "varlen", "dropout"} & set(spec.traits) or spec.mods)
     narrow = Config(spec, tile_q=32, tile_k=128, warp_rows=32, pad_to=32)
     if narrow.width + narrow.width_v <= 128:
         tile_q = 32 if spec.mods else 64

@@ -40,6 +40,7 @@ from flash_ladder.hardware.channel import Channel
 from flash_ladder.hardware.smem import transposed
 from flash_ladder.sm90 import backward, roles
 from flash_ladder.sm90.backward import CONSUMERS, Exchange, Maps, Share
+from flash_ladder.sm90.backward_bias import BackwardBias
 from flash_ladder.sm90.dq_reduce import DQReduce
 from flash_ladder.sm90.persistent import PersistentScheduler
 
@@ -54,6 +55,20 @@ class Shared:
     dQ: Any
     """A `DQReduce`, or in `sm90_bwd_ordered` an `OrderedDQ`."""
     persistent: PersistentScheduler
+    bias: BackwardBias
+
+    @staticmethod
+    def open(
+        cfg: Config, problem: Backward, maps: Maps, scheduler: LptScheduler[KeyTile], way_of_dQ: Any
+    ) -> "Shared":
+        # A bias fills shared memory but for a kilobyte, which all the small things must then share.
+        bias_buffers = maps.bias and maps.bias.allocate(backward.WARPS)
+        dS, bias = Exchange.open(cfg), BackwardBias.open(maps.bias, bias_buffers)
+        posted = maps.bias and PersistentScheduler.allocate(cfg.resident_slots)
+        dQ = way_of_dQ.open(cfg)
+        keys, queries = maps.open(cfg)
+        persistent = PersistentScheduler.beside(keys, problem.counter, scheduler, posted)
+        return Shared(keys, queries, dS, dQ, persistent, bias)
 
 
 @cute.jit
@@ -78,17 +93,14 @@ def launch_persistent(
 def kernel(
     cfg: cutlass.Constexpr[Config], problem: Backward, maps: Maps, scheduler: LptScheduler[KeyTile]
 ) -> None:
-    dS, dQ = Exchange.open(cfg), DQReduce.open(cfg)
-    keys, queries = maps.open(cfg)
-    persistent = PersistentScheduler.beside(keys, problem.counter, scheduler)
-    shared = Shared(keys, queries, dS, dQ, persistent)
+    shared = Shared.open(cfg, problem, maps, scheduler, DQReduce)
     dependent_launch.wait(cfg.spec.arch)
     if roles.in_producer_group():
         roles.become_producer(CONSUMERS, roles.is_busy(cfg))
         if cute.arch.warp_idx() == 0:
             produce(cfg, problem, shared, scheduler)
         elif cute.arch.warp_idx() >= 2:
-            dQ.reduce_warp(cute.arch.warp_idx() - 2)
+            shared.dQ.reduce_warp(cute.arch.warp_idx() - 2)
     else:
         warp = roles.become_consumer(CONSUMERS, roles.is_busy(cfg))
         consume(cfg, problem, shared, scheduler, warp)
@@ -110,6 +122,7 @@ def produce(
         q_blocks = tile.block_range(cfg.tile_q)
         for step in cutlass.range(q_blocks.count, unroll=1):
             row, head = q_blocks.at(step)
+            shared.bias.announce(n + step, tile, head)
             shared.dQ.announce(n + step, problem, tile, row, head)
             queries.load(n + step, *backward.query_coords(problem, tile, row, head))
             if step == 0:  # Q's slot comes free before K's and V's
@@ -128,6 +141,7 @@ def consume(
     cfg: Config, problem: Backward, shared: Shared, scheduler: LptScheduler[KeyTile], warp: Int32
 ) -> None:
     t, n = Int32(0), Int32(0)
+    shared.bias.load(n, shared.dQ.notices, warp)
     work_id = shared.persistent.read(t)
     while work_id < scheduler.count:
         tile = scheduler.tile(work_id)
@@ -180,16 +194,17 @@ class Sweep:
         Q, dO, statistics = shared.queries.wait_all(n)
         row = cute.arch.make_warp_uniform(shared.dQ.notices.number(n, "row"))
         # Under a GEMM a read of shared memory is slow. So LSE goes first, if registers allow.
-        is_early = cfg.tile_q == 64 and not cfg.spec.mods
+        is_early = cfg.tile_q == 64 and not cfg.spec.runs_mods
         LSE = gradients.LSE(statistics, S) if is_early else None
         wgmma.gemm(S, wgmma.my_rows(self.K, warp), Q, k=dim)
         wgmma.gemm(dP, wgmma.my_rows(self.V, warp), dO, k=dim_v)
         wgmma.wait(pending=1)  # S is ready; dP is still running
+        shared.bias.add(S, scores.scale, n, shared.dQ.notices, warp)
         P = gradients.probabilities(scores, S, LSE if is_early else gradients.LSE(statistics, S))
         self.tile.transposed_mask.apply(P, self.key, row, hidden=0.0)
         earlier_dS = None if is_first else shared.dS.wait(n - 1)
         wgmma.wait()
-        dS = gradients.softmax_backward(scores, P, dP, gradients.sum_OdO(statistics, S))
+        dS = gradients.softmax_backward(scores, P, dP, gradients.sum_OdO(statistics, S), to_drop=P)
         P_16 = fragments.rounded(P, cfg.dtype)
 
         if not is_first:

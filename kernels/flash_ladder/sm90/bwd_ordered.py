@@ -37,11 +37,10 @@ from flash_ladder.features import ordered_dq, varlen
 from flash_ladder.features.ordered_dq import OrderedTile, SectionScheduler
 from flash_ladder.hardware import copy, dependent_launch, fragments, semaphore, tma
 from flash_ladder.sm90 import backward, bwd, dq_reduce, roles
-from flash_ladder.sm90.backward import CONSUMERS, Exchange, Maps, Share
+from flash_ladder.sm90.backward import CONSUMERS, Maps, Share
 from flash_ladder.sm90.bwd import Shared
 from flash_ladder.sm90.dq_reduce import Staging
 from flash_ladder.sm90.notices import Notices, StepBarriers
-from flash_ladder.sm90.persistent import PersistentScheduler
 
 
 @cute.jit
@@ -54,19 +53,16 @@ def launch(cfg: Config, problem: Backward, stream: CUstream) -> None:
 def kernel(
     cfg: cutlass.Constexpr[Config], problem: Backward, maps: Maps, scheduler: SectionScheduler
 ) -> None:
-    dS, dQ = Exchange.open(cfg), OrderedDQ.open(cfg)
-    keys, queries = maps.open(cfg)
-    persistent = PersistentScheduler.beside(keys, problem.counter, scheduler)
-    shared = Shared(keys, queries, dS, dQ, persistent)
+    shared = Shared.open(cfg, problem, maps, scheduler, OrderedDQ)
     dependent_launch.wait(cfg.spec.arch)
     if roles.in_producer_group():
         roles.become_producer(CONSUMERS, roles.is_busy(cfg))
         if cute.arch.warp_idx() == 0:
             bwd.produce(cfg, problem, shared, scheduler)
         elif cute.arch.warp_idx() == 1:
-            dQ.gate_warp()
+            shared.dQ.gate_warp()
         else:
-            dQ.reduce_warp(cute.arch.warp_idx() - 2)
+            shared.dQ.reduce_warp(cute.arch.warp_idx() - 2)
     else:
         warp = roles.become_consumer(CONSUMERS, roles.is_busy(cfg))
         bwd.consume(cfg, problem, shared, scheduler, warp)
@@ -86,7 +82,8 @@ class OrderedDQ:
     @cute.jit
     def open(cfg: Config) -> "OrderedDQ":
         staging = Staging.open(cfg)
-        notices = Notices.open(*dq_reduce.NOTICE, "dQ", "semaphores", "turn", "is_first", "is_last")
+        in_order = "dQ", "semaphores", "turn", "is_first", "is_last"
+        notices = Notices.open(*dq_reduce.NOTICE, *in_order)
         fetched = SmemAllocator().allocate_array(Int64, CONSUMERS, byte_alignment=8)
         if cute.arch.thread_idx()[0] < CONSUMERS:
             cute.arch.mbarrier_init(fetched + cute.arch.thread_idx()[0], 1)

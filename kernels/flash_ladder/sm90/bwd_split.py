@@ -133,7 +133,7 @@ def sum_dV(
         scores = gradients.scores_by_key(problem, tile, step, key)
         P = gradients.probabilities(scores, S, LSE)
         tile.transposed_mask.apply(P, key, q_blocks.at(step)[0], hidden=0.0)
-        wgmma.gemm(dV, fragments.rounded(P, cfg.dtype), transposed(dO), accumulate=True)
+        wgmma.gemm(dV, gradients.dropped(scores, P), transposed(dO), accumulate=True)
         handover.give(scores.times_slope(P, S))
         wgmma.wait()
         queries.release(step, after_loads=True)  # the statistics were read by plain loads
@@ -163,7 +163,8 @@ def sum_dK(
         handover.take(P)
         wgmma.wait()
         sum_OdO = gradients.sum_OdO(statistics, dP)
-        dS = gradients.softmax_backward(problem.scores, P, dP, sum_OdO)
+        scores = gradients.scores_by_key(problem, tile, step, key)
+        dS = gradients.softmax_backward(scores, P, dP, sum_OdO)
         wgmma.gemm(dK, dS, transposed(Q), accumulate=True)
         wgmma.wait()
         queries.release(step, after_loads=True)  # the statistics were read by plain loads
@@ -227,7 +228,7 @@ def sum_dQ(
         P = scores.times_slope(P, S)
         wgmma.wait()
         V.release(step)
-        dS = gradients.softmax_backward(problem.scores, P, dP, sum_OdO)
+        dS = gradients.softmax_backward(scores, P, dP, sum_OdO)
         wgmma.gemm(dQ, dS, transposed(K_tile), accumulate=True)
         wgmma.wait()
         K.release(step)

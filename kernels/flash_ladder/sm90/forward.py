@@ -1,6 +1,6 @@
 """What the Hopper forward stages share: tensor maps, shared memory, registers, the epilogue."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from cutlass import Int32, cute
@@ -8,6 +8,8 @@ from cutlass import Int32, cute
 from flash_ladder.common.config import Config
 from flash_ladder.common.problem import Forward
 from flash_ladder.common.scheduler import QueryTile
+from flash_ladder.features import bias
+from flash_ladder.features.bias import BiasTiles
 from flash_ladder.hardware import copy, fragments, tma, wgmma
 from flash_ladder.hardware.channel import Channel, Source
 from flash_ladder.hardware.fragments import WARP_ROWS
@@ -65,6 +67,7 @@ class Maps:
     K: Source
     V: Source
     O: TensorMap
+    bias: TensorMap | None = field(default=None, repr=False)  # reprs name the kernel
 
     @staticmethod
     def of(
@@ -80,6 +83,7 @@ class Maps:
             K=KV.for_loads(problem.K, (cfg.tile_k, cfg.width)),
             V=KV.for_loads(problem.V, (cfg.tile_k, cfg.width_v)),
             O=O.for_stores(problem.O, TmaEpilogue.tile_shape(cfg)),
+            bias=bias.tensor_map(problem.bias, WARP_ROWS, cfg.tile_k),
         )
 
 
@@ -91,13 +95,15 @@ class Shared:
     K: Channel
     V: Channel
     O: TmaEpilogue
+    bias: BiasTiles | None
 
     @staticmethod
     def open(maps: Maps, cfg: Config) -> "Shared":
         warps = cfg.tile_q // WARP_ROWS
         streams = ([maps.Q], cfg.resident_slots), ([maps.K], cfg.slots), ([maps.V], cfg.slots)
+        bias_tiles = BiasTiles.open(maps.bias, maps.bias.allocate(warps)) if maps.bias else None
         Q, K, V = Channel.open_all(*streams, consumer_warps=warps)
-        return Shared(Q, K, V, TmaEpilogue.open(maps.O, warps))
+        return Shared(Q, K, V, TmaEpilogue.open(maps.O, warps), bias_tiles)
 
 
 def registers(cfg: Config) -> tuple[cute.Tensor, cute.Tensor, cute.Tensor]:

@@ -10,7 +10,7 @@ runs on across work tiles: `t` counts Q tiles and `n` counts key tiles.
 
 The loop is the same for every option. It asks the work tile where its rows lie (`varlen`,
 `pack_gqa`, `paged_kv`) and for its block range (`features.block_sparse`). Softmax applies the
-softcap and the mods (`features.score_mod`).
+softcap, the mods (`features.score_mod`) and dropout. A bias may come in tiles (`features.bias`).
 
     barrier          who arrives                who waits        what becomes safe
     Q full           the producer, then TMA     the consumers    reading the tile and its work id
@@ -29,6 +29,7 @@ from flash_ladder.common.problem import Forward
 from flash_ladder.common.scheduler import LptScheduler, QueryTile
 from flash_ladder.common.softmax import Softmax
 from flash_ladder.features import bad_tables, pack_gqa, paged_kv, varlen
+from flash_ladder.features.bias import ForwardBias
 from flash_ladder.hardware import fragments, wgmma
 from flash_ladder.hardware.smem import transposed
 from flash_ladder.sm90 import forward, roles
@@ -110,6 +111,8 @@ def consume(
         tile = scheduler.tile(work_id)
         keys = tile.block_range(cfg.tile_k)
         row, head = tile.row_block(warp)
+        bias = ForwardBias(shared.bias, tile, keys, warp, problem.scores.scale)
+        bias.load(0)
         softmax = Softmax.start(problem.scores.at(sequence=tile.sequence, head=head))
         Q = wgmma.my_rows(shared.Q.tiles(t)[0], warp, cfg.resident_in_registers)
 
@@ -117,6 +120,7 @@ def consume(
         O.fill(0.0)
         wgmma.wait()
         K.release(n)
+        bias.add(S, n, 0)
         softmax.step(S, tile.mask, row, keys.start(0), keys.is_partial(0))
         fragments.convert(S, P)
 
@@ -130,6 +134,7 @@ def consume(
 
             wgmma.wait(pending=1)  # S is ready; P V is still running
             K.release(n + step)
+            bias.add(S, n, step)
             softmax.step(S, tile.mask, row, keys.start(step), keys.is_partial(step))
 
             forward.wait_for_PV(V, n + step - 1, cfg)
@@ -144,6 +149,7 @@ def consume(
         wgmma.wait()
         V.release(n - 1)
 
+        epilogue.store_max(problem, tile, row, head, softmax)
         LSE = epilogue.finish(problem, softmax, O, head)
         forward.store(problem, shared.O, tile, warp, O, LSE)
         work_id = persistent.read(t)

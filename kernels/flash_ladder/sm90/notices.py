@@ -10,7 +10,8 @@ steps of the oldest notice that is still being read.
     barrier    who arrives     who waits                what becomes safe
     posted     the producer    the dQ reduce warps      reading the notice
 
-The consumers need not wait for `posted`: a notice is written before its Q tile starts to load.
+The consumers need not wait for `posted`: a notice is written before its Q tile starts to load. They
+wait only to look a step ahead, for a bias (`backward_bias`).
 """
 
 from dataclasses import dataclass

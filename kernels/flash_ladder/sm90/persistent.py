@@ -39,11 +39,17 @@ class PersistentScheduler:
     """A work id for each slot of `channel`, in shared memory."""
 
     @staticmethod
-    def beside(channel: Channel, counter: Int64, scheduler: LptScheduler) -> "PersistentScheduler":
+    def beside(
+        channel: Channel, counter: Int64, scheduler: LptScheduler, posted: cute.Tensor | None = None
+    ) -> "PersistentScheduler":
         """Make one whose work ids travel with the tiles of `channel`."""
-        count, slots = scheduler.count, cute.make_layout(channel.slots)
-        posted = SmemAllocator().allocate_tensor(Int32, slots, 4)
+        count = scheduler.count
+        posted = PersistentScheduler.allocate(channel.slots) if posted is None else posted
         return PersistentScheduler(counter, count, scheduler, channel, posted)
+
+    @staticmethod
+    def allocate(slots: int) -> cute.Tensor:
+        return SmemAllocator().allocate_tensor(Int32, cute.make_layout(slots), 4)
 
     def first(self) -> Int32:
         """Producer warp: this CTA's first work id."""

@@ -22,8 +22,8 @@ def _padded(spec: Spec) -> Config:
 
 
 def forward(spec: Spec) -> Config:
-    cfg = replace(_padded(spec), rescale_threshold=8)
-    widest = max(cfg.width, cfg.width_v)
+    cfg = _padded(spec).lazy()
+    widest, has_bias = max(cfg.width, cfg.width_v), cfg.has("bias_tiles")
     if "rows_64" in spec.traits:
         # One warpgroup cannot ping-pong. Other CTAs' GEMMs run under its softmax instead.
         small = replace(cfg, tile_q=64, tile_k=64, ctas_per_sm=2)
@@ -36,13 +36,15 @@ def forward(spec: Spec) -> Config:
     if widest == 64:
         # Softmax outweighs the GEMMs, so it takes a third warpgroup to feed the tensor cores.
         # That leaves no registers for mods, and would straddle a block mask's blocks.
-        return replace(cfg, tile_q=128 if spec.mods else 192, slots=4, resident_slots=2)
-    is_plain = not (spec.mods or "paged" in spec.traits)
+        tile_q = 128 if spec.runs_mods else 192
+        return replace(cfg, tile_q=tile_q, slots=3 if has_bias else 4, resident_slots=2)
+    is_plain = not (spec.runs_mods or "paged" in spec.traits)
     if is_plain and (widest == 96 or (widest == 128 and "softcap" in spec.traits)):
         # Here too the GEMMs alone would leave the tensor cores waiting for softmax.
         return replace(cfg, tile_q=192, tile_k=64, slots=3 if widest == 96 else 2, resident_slots=2)
     if widest <= 128:
-        return replace(cfg, resident_slots=2, resident_in_registers=not spec.mods)
+        resident_slots = 1 if has_bias else 2  # the bias takes the other's room
+        return replace(cfg, resident_slots=resident_slots, resident_in_registers=not spec.runs_mods)
     if cfg.width <= 192 and cfg.width_v <= 128:
         return cfg
     # At dim 256, 80 keys would leave no room for O's staging buffer and waste more on the diagonal.

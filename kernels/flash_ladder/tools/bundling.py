@@ -79,7 +79,7 @@ def for_conformance(capability: cards.Capability) -> list[Spec]:
 def with_siblings(spec: Spec) -> list[Spec]:
     """The kernel, and those that the same call would take at other lengths."""
     stage = ladder.STAGES.get(spec.kernel)
-    if stage and stage.has_many_tiles and not (spec.mods or "paged" in spec.traits):
+    if stage and stage.has_many_tiles and not (spec.runs_mods or "paged" in spec.traits):
         others = [trait for trait in spec.traits if not trait.startswith("rows_")]
         heights = [tile.trait for tile in query_tiles.tiles_for(spec.head_dim, spec.head_dim_v)]
         packings = [[], ["varlen"]]  # dense queries may go to the kernel that has PackGQA

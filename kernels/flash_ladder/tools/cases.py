@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from flash_ladder import cards, ladder
-from flash_ladder.tools import modded
+from flash_ladder.tools import modded, training_cases
 from flash_ladder.tools.parity_case import ParityCase
 from flash_oracle import conformance
 from flash_oracle.conformance import Case
@@ -29,6 +29,8 @@ MASKS: dict[str, dict[str, Any]] = {
     "causal": {"causal": True},
     "top_left": {"causal": True, "align": "top_left"},
 }
+
+_ORACLE_ONLY = {"dim", "key_indices", "latent"}  # of the conformance suite's extensions
 
 _GQA = Case(300, 300, batch=2, heads=4, group=2)
 _PEAKED = replace(_GQA, inputs="peaked")
@@ -151,7 +153,16 @@ def _extremes() -> Cases:
 
 
 def _head_dims() -> Cases:
-    for dim, dim_v in [(8, 8), (88, 88), (152, 152), (192, 128), (40, 232), (83, 85), (104, 56)]:
+    for dim, dim_v in [
+        (8, 8),
+        (88, 88),
+        (152, 152),
+        (192, 128),
+        (40, 232),
+        (83, 85),
+        (104, 56),
+        (32, 200),
+    ]:
         base = replace(_GQA, dim=dim, dim_v=dim_v, view="sliced")
         yield _vary(f"d{dim}v{dim_v}-causal", base, causal=True)
         yield _vary(f"d{dim}v{dim_v}-full", base, len_q=77, len_k=513)
@@ -358,8 +369,8 @@ def _all_e4m3() -> Cases:
 
 
 def _from_the_oracle(cases: Iterable[Case], dtype: torch.dtype, prefix: str = "") -> Cases:
-    """No stage takes the suite's extensions, such as `chunk`, so those cases are left out."""
-    return (ParityCase(prefix + case.name, case, dtype) for case in cases if not case.extensions)
+    taken = (case for case in cases if not _ORACLE_ONLY.intersection(case.extensions))
+    return (ParityCase(prefix + case.name, case, dtype) for case in taken)
 
 
 CONFORMANCE = (
@@ -383,6 +394,7 @@ FOR_KERNELS = (
     *_e4m3_cache(),
     *_varlen_groups(),
     *_mods(),
+    *training_cases.CASES,
     *_all_e4m3(),
 )
 CASES = (*FOR_KERNELS, *CONFORMANCE)

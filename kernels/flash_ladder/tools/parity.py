@@ -25,10 +25,11 @@ import flash_oracle
 from flash_ladder import api, cards, ladder
 from flash_ladder.runtime import launch as launching
 from flash_ladder.runtime import plan, verdicts
-from flash_ladder.runtime.options import Tables, parse
+from flash_ladder.runtime.options import Tables
 from flash_ladder.tools import cases, machine, results
 from flash_ladder.tools.parity_case import ParityCase
 from flash_ladder.tools.workload import FOR_CHECKING, Inputs, stage_argument
+from flash_oracle.problem import Problem
 
 
 @contextlib.contextmanager
@@ -42,33 +43,25 @@ def poisoned() -> Iterator[None]:
         torch.use_deterministic_algorithms(before)
 
 
-def launch(
-    stage: ladder.Stage, inputs: Inputs
-) -> tuple[tuple[Tensor, Tensor], dict[str, Tensor] | None]:
-    """`(out, lse)`, and for a backward stage its gradients by name."""
-    given = {"dq": inputs.q, "dk": inputs.k, "dv": inputs.v, "dsink": inputs.options.get("sink")}
+def launch(stage: ladder.Stage, inputs: Inputs) -> tuple[launching.Results, dict[str, Any] | None]:
+    """`attention`'s results, and for a backward stage the gradients by name."""
+    learned = {name: t for name in ("sink", "bias") if (t := inputs.options.get(name)) is not None}
     leaves = {
-        name: t.detach().requires_grad_(stage.is_backward)
-        for name, t in given.items()
-        if t is not None
+        f"d{name}": t.detach().requires_grad_(stage.is_backward)
+        for name, t in (dict(zip("qkv", inputs.qkv, strict=True)) | learned).items()
     }
-    options = FOR_CHECKING | inputs.options | {"sink": leaves.get("dsink")}
-    with poisoned():
-        out, lse = api.attention(
-            leaves["dq"], leaves["dk"], leaves["dv"], stage_argument(stage), **options
-        )
+    options = FOR_CHECKING | inputs.options | {name: leaves[f"d{name}"] for name in learned}
+    with poisoned(), torch.set_grad_enabled(stage.is_backward):
+        qkv = leaves["dq"], leaves["dk"], leaves["dv"]
+        result = api.attention(*qkv, stage_argument(stage), **options)
         if not stage.is_backward:
-            return (out, lse), None
-        outputs, seeds = (
-            ([out], [inputs.dout])
-            if inputs.dlse is None
-            else ([out, lse], [inputs.dout, inputs.dlse])
-        )
-        grads = dict(
-            zip(leaves, torch.autograd.grad(outputs, list(leaves.values()), seeds), strict=True)
-        )
-        result = out.detach(), lse.detach()
-        return result, grads | _sum_odo(stage, inputs, *result)
+            return result, None
+        seeds = [inputs.dout] if inputs.dlse is None else [inputs.dout, inputs.dlse]
+        captured = Problem(*inputs.qkv, inputs.math_options).captured
+        found = torch.autograd.grad(result[: len(seeds)], [*leaves.values(), *captured], seeds)
+        grads = dict(zip(leaves, found, strict=False)) | {"dcaptured": found[len(leaves) :]}
+        result = tuple(each.detach() for each in result)
+        return result, grads | _sum_odo(stage, inputs, result[0], result[1])
 
 
 def backward_call(stage: ladder.Stage, inputs: Inputs) -> launching.Launcher:
@@ -78,7 +71,7 @@ def backward_call(stage: ladder.Stage, inputs: Inputs) -> launching.Launcher:
 
 
 def planned(stage: ladder.Stage, inputs: Inputs) -> tuple[plan.Plan, Tables]:
-    tables, options = parse(stage_argument(stage), FOR_CHECKING | inputs.options, inputs.q.device)
+    tables, options = inputs.parsed(stage)
     return plan.get(*inputs.qkv, tables, options, stage.is_backward), tables
 
 
@@ -111,7 +104,7 @@ def fault(stage: ladder.Stage, case: ParityCase, device: str) -> str | None:
 
 
 def judge(
-    stage: ladder.Stage, result: tuple[Tensor, Tensor], grads: object, inputs: Inputs
+    stage: ladder.Stage, result: launching.Results, grads: object, inputs: Inputs
 ) -> flash_oracle.Comparison:
     if stage.block_scaled:
         quantize_q = inputs.options.get("quantize_q", False)

@@ -13,6 +13,8 @@ from flash_ladder import cards, ladder
 from flash_ladder.abi import Spec
 from flash_ladder.tools.workload import Inputs, Workload
 from flash_oracle.conformance import Case, storage
+from flash_oracle.conformance.biases import BIASES
+from flash_oracle.conformance.mods import LEARNED_MODS
 from flash_oracle.conformance.recipe import STORAGE
 from flash_oracle.precision import E4M3
 
@@ -33,6 +35,8 @@ class ParityCase:
         """The oracle builds them. A recipe that has no loss gets a Gaussian dO all the same."""
         call = replace(self.recipe, loss=self.recipe.loss or "out").build(self.dtype, device)
         options = call.options | self.options
+        if "bias" in options:
+            options["bias"].requires_grad_()
         if self.mods:
             options |= self.mods(self.workload, torch.device(device))
         dout = torch.empty(0) if call.dout is None else call.dout  # e4m3 has no backward
@@ -57,7 +61,16 @@ class ParityCase:
     def workload(self) -> Workload:
         """A call with the same sizes and options, which can be planned without building tensors."""
         case = self.recipe
-        plain = ("causal", "align", "window", "scale", "softcap")
+        plain = (
+            "causal",
+            "align",
+            "window",
+            "scale",
+            "softcap",
+            "chunk",
+            "dropout",
+            "return_max_logit",
+        )
         options = {name: value for name, value in case._changed().items() if name in plain}
         if case.sink is not None:
             options["sink"] = [0.0] * case.heads
@@ -76,9 +89,29 @@ class ParityCase:
             page_size=case.page_size if case.layout.endswith("paged") else None,
             e4m3=case.e4m3_cache or self.dtype == E4M3,
             v_by_key=case.view == "v_by_key",
-            mods=self.mods or (lambda _, device: storage.mod_options(case, device)),
+            mods=self.mods or self._named_mods,
             documents=self.documents,
         )
+
+    def _named_mods(self, workload: Workload, device: torch.device) -> dict[str, Any]:
+        """The mods and the bias that the recipe names. What they learn has shapes but no values."""
+        case, options = self.recipe, storage.mod_options(self.recipe, device)
+        sides = zip(
+            STORAGE[case.layout],
+            (workload.seqlen_q, workload.seqlen_k),
+            storage.longest(case),
+            strict=True,
+        )
+        lengths = (rows if how in ("dense", "padded") else longest for how, rows, longest in sides)
+        shape = workload.batch, workload.heads, *lengths
+        table = functools.partial(torch.empty, device=device, requires_grad=True)
+        if case.bias is not None:
+            with torch.device("meta"):
+                sizes = BIASES[case.bias](shape, torch.Generator("cpu")).shape
+            options["bias"] = table(sizes, dtype=self.dtype)
+        if case.learned is not None:
+            options["score_mod"] = LEARNED_MODS[case.learned](table, shape)
+        return options
 
 
 def _stored(case: Case, side: str) -> tuple[int, dict[str, list[int]]]:

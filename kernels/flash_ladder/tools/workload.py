@@ -14,8 +14,8 @@ from flash_ladder import cards, ladder
 from flash_ladder.abi import Spec
 from flash_ladder.errors import UnsupportedError
 from flash_ladder.mods import tracing
+from flash_ladder.runtime import as_mods, learned, plan
 from flash_ladder.runtime import options as parsing
-from flash_ladder.runtime import plan
 from flash_ladder.runtime.plan import Plan
 from flash_oracle.precision import E4M3
 
@@ -49,6 +49,12 @@ class Inputs:
         if given := {name: options.pop(name) for name in ladder.MODS if name in options}:
             options["mods"] = tracing.trace(self.q.device, **given)
         return dataclasses.replace(self, options=options)
+
+    def parsed(self, stage: ladder.Stage) -> tuple[parsing.Tables, parsing.Options]:
+        """The options for planning a check of that stage. They have no seed."""
+        given = as_mods.lower(*self.qkv, FOR_CHECKING | self.options | {"seed": None})
+        tables, options = parsing.parse(stage_argument(stage), given, self.q.device)
+        return tables, learned.marked(options, (each.requires_grad for each in tables.captured))
 
 
 Edit = Callable[[Inputs], Inputs]
@@ -85,7 +91,7 @@ class Workload:
     v_by_key: bool = False
     """Whether an e4m3 V is contiguous along the sequence."""
     mods: "Callable[[Workload, torch.device], dict[str, Any]] | None" = None
-    """Makes the options `score_mod`, `mask_mod` and `block_mask`."""
+    """Makes the options `score_mod`, `mask_mod`, `block_mask` and `bias`."""
     documents: tuple[int, ...] = ()
     """If the mods keep tokens within documents: their lengths, in each sequence."""
 
@@ -169,8 +175,7 @@ class Workload:
 
     def plan(self, stage: ladder.Stage, capability: cards.Capability) -> Plan:
         inputs = self._shapes_alone
-        parsed = parsing.parse(stage_argument(stage), FOR_CHECKING | inputs.options)
-        return plan.make(*inputs.qkv, *parsed, stage.is_backward, capability)
+        return plan.make(*inputs.qkv, *inputs.parsed(stage), stage.is_backward, capability)
 
     @functools.cached_property
     def _shapes_alone(self) -> Inputs:

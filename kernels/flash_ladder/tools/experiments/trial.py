@@ -74,7 +74,7 @@ class Trial:
 
         result = launch.forward(call())
         if self.stage.is_backward:
-            return result, lambda: launch.backward(call(), *result, inputs.dout, None)
+            return result, lambda: launch.backward(call(), result[0], result[1], inputs.dout, None)
         return result, lambda: launch.forward(call())
 
 
