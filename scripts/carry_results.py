@@ -10,6 +10,7 @@ A proof whose PTX differs is attempted again, since that needs no GPU.
 """
 
 import argparse
+import functools
 import hashlib
 import json
 import multiprocessing
@@ -17,8 +18,10 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from flash_ladder import cards, ladder
 from flash_ladder.abi import Spec
@@ -29,14 +32,18 @@ ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "walkthroughs/results"
 FILES = (
     results.PARITY,
-    results.SPEED,
-    results.MODELS,
+    "speed.json",
+    "models.json",
     "mods.json",
+    "options.json",
+    "wide.json",
     "traces.json",
     "profile.json",
     "costs.json",
     "fp8.json",
     "training.json",
+    "sweeps.json",
+    "reports.json",
     results.PROOFS,
 )
 
@@ -44,7 +51,16 @@ Digests = dict[str, str]
 """A hash of what was compiled, for each case or claim."""
 
 
-def digests(name: str, arch: str | None) -> Digests:
+def cases_of(file: str, record: results.Record) -> list[str] | None:
+    """The benchmark's cases that a record rests on, or None for the parity suite's."""
+    if file == results.PARITY:
+        return None
+    if "tflops" in record:
+        return list(record["tflops"])
+    return [case.name for case in grid.GRID if not case.mods and "dropout" not in case.options]
+
+
+def digests(name: str, arch: str | None, timed: list[str] | None) -> Digests:
     """Of a stage's libraries for that card, or with no card of its proofs' inputs."""
     with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("spawn")) as pool:
         if arch is None:
@@ -53,14 +69,19 @@ def digests(name: str, arch: str | None) -> Digests:
             claims = [claim.name for claim in CLAIMS.values() if claim.stage == name]
             return dict(zip(claims, pool.map(_of_claim, claims), strict=True))
         stage, card = ladder.STAGES[name], cards.capability_of(arch)
-        timed = (case for case in grid.GRID if case.accepted_by(stage, card))
-        specs = {case.name: case.specs(stage, card) for case in cases.for_stage(stage, card)}
-        specs |= {case.name: case.specs(stage, card) for case in timed}
+        calls: Sequence[Any] = [case for case in grid.GRID if case.name in (timed or ())]
+        calls = cases.CASES if timed is None else calls
+        specs = {c.name: c.specs(stage, card) for c in calls if c.accepted_by(stage, card)}
         distinct = list({spec for each in specs.values() for spec in each})
-        found = dict(zip(distinct, pool.map(_of_spec, distinct), strict=True))
-        return {case: " ".join(found[spec] for spec in each) for case, each in specs.items()}
+        list(pool.map(cache.get, filter(_is_missing, distinct)))
+        return {case: " ".join(map(_of_spec, each)) for case, each in specs.items()}
 
 
+def _is_missing(spec: Spec) -> bool:
+    return cache.find(spec, cache.directory(), cache.toolchain()) is None
+
+
+@functools.cache
 def _of_spec(spec: Spec) -> str:
     return hashlib.sha256(cache.get(spec).file("so").read_bytes()).hexdigest()
 
@@ -75,10 +96,10 @@ def _of_claim(name: str) -> str:
     return hashlib.sha256(repr((baked.ptx, baked.description)).encode()).hexdigest()
 
 
-def at(source: Path, name: str, arch: str | None) -> tuple[str, Digests]:
+def at(source: Path, name: str, arch: str | None, timed: list[str] | None) -> tuple[str, Digests]:
     """A stage's fingerprint and digests, from the packages under `source`."""
     path = os.pathsep.join(str(source / folder) for folder in ("kernels", "reference"))
-    command = [sys.executable, __file__, "--describe", json.dumps([name, arch])]
+    command = [sys.executable, __file__, "--describe", json.dumps([name, arch, timed])]
     printed = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": path})
     return json.loads(printed.splitlines()[-1])
 
@@ -105,17 +126,14 @@ def prove_again(name: str, record: results.Record, old: Digests, new: Digests) -
 
 
 def carry(old_source: Path, stages: list[str]) -> bool:
-    compared: dict[tuple[str, str | None], tuple[str, Digests, Digests]] = {}
     all_carried = True
     for file in FILES:
         records = results.read(RESULTS / file)
         for name, record in records.items():
             if (stages and name not in stages) or not results.is_stale(name, record):
                 continue
-            key = name, record["machine"].get("arch")
-            if key not in compared:
-                compared[key] = *at(old_source, *key), digests(*key)
-            then, old, new = compared[key]
+            what = name, record["machine"].get("arch"), cases_of(file, record)
+            (then, old), new = at(old_source, *what), digests(*what)
             if file == results.PROOFS and record["fingerprint"] == then:
                 prove_again(name, record, old, new)
                 old = new
@@ -136,8 +154,8 @@ def main() -> int:
     parser.add_argument("--describe", type=json.loads, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.describe:
-        name, arch = args.describe
-        print(json.dumps([fingerprint.of_stage(ladder.STAGES[name]), digests(name, arch)]))
+        name, arch, timed = args.describe
+        print(json.dumps([fingerprint.of_stage(ladder.STAGES[name]), digests(name, arch, timed)]))
         return 0
     archive = subprocess.run(["git", "archive", args.revision], cwd=ROOT, capture_output=True)
     if archive.returncode:

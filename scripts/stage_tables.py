@@ -80,6 +80,8 @@ def features() -> str:
     for stage in ladder.STAGES.values():
         takes = stage.accepts
         dims = takes.dims_in_words + "; V may differ" * takes.own_v_dim
+        if takes.leaves:
+            dims += ", up to 512" + "; one of them over 256" * ("key_indices" not in takes.options)
         if takes.e4m3_cache:
             dims += "; Q, K and V in e4m3" if ladder.E4M3 in takes.dtypes else "; K and V in e4m3"
         options = ", ".join(f"`{option}`" for option in sorted(takes.options - {ladder.ODD_PAGES}))
@@ -205,6 +207,27 @@ def e4m3() -> str:
     return by_case(("e4m3",), "sm90_fwd_fp8", "sm90_fwd")
 
 
+def options() -> str:
+    if not recorded(results.OPTIONS):
+        return "No time with these options has been recorded."
+    return "\n\n".join(
+        by_case(("options",), f"sm90_{way}", f"sm80_{way}") for way in ("fwd", "bwd")
+    )
+
+
+def wide() -> str:
+    if not recorded(results.WIDE):
+        return "No time of these stages has been recorded."
+    tables = (
+        by_case(("latent",), "sm90_fwd_wide", "sm120_fwd_wide"),
+        by_case(("latent_e4m3",), "sm90_fwd_wide_fp8", "sm90_fwd_wide"),
+        by_case(("wide",), "sm90_fwd_wide", "sm120_fwd_wide"),
+        by_case(("wide",), "sm90_bwd_wide", "sm80_bwd_wide"),
+        by_case(("sparse",), "sm90_fwd_sparse", "sm90_bwd_sparse"),
+    )
+    return "\n\n".join(tables)
+
+
 def kernel_cosines() -> str:
     columns = {
         label(stage, record) + key.removeprefix("cosines").replace("_with_", " with "): record[key]
@@ -229,8 +252,7 @@ def kernel_lengths() -> str:
 
 def machines() -> str:
     names = ("card", "date", "torch", "cudnn", "nvidia-cutlass-dsl")
-    files = results.MODELS, results.SPEED, results.MODS
-    speed = [record for file in files for record in recorded(file).values()]
+    speed = [record for file in results.SPEEDS for record in recorded(file).values()]
     rows = dict.fromkeys((*(r["machine"][n] for n in names), r["flash-attn-4"]) for r in speed)
     return table(["Card", "Date", "torch", "cuDNN", "CuTe DSL", "FlashAttention-4"], rows)
 
@@ -319,6 +341,8 @@ MAKERS = (
     decode,
     serving,
     e4m3,
+    options,
+    wide,
     machines,
     counters,
     costs,

@@ -33,6 +33,10 @@ TRAITS = {
     "gather": "a serving stage loads K and V row by row with cp.async, and not with TMA",
     "batch_invariant": "a row's keys are split, and merged, in the same way in any batch",
     "v_by_key": "V is contiguous along the sequence",
+    "latent": "V is K's first columns, and so is not loaded",
+    "paired": "two CTAs of a cluster share a work tile, and each tile of K and V",
+    "key_indices": "each query lists its keys",
+    "scatter": "dK and dV are summed in fp32 in global memory",
 }
 """What a kernel can be compiled for. One that is named after an option holds if that is in use."""
 
@@ -113,6 +117,11 @@ class Spec:
             extras |= DROPOUT
         if "return_max_logit" in self.traits:
             extras["row_max"] = Table("float32", 3)
+        if "key_indices" in self.traits:
+            extras["key_indices"] = Table("int32", 4)
+        if "scatter" in self.traits:
+            kinds = self.dtype, "float32", "float32"
+            extras |= {name: Table(kind, 4) for name, kind in zip(SCATTER, kinds, strict=True)}
         return extras | self.captured
 
     @property
@@ -141,6 +150,9 @@ DROPOUT = {
     "kept_scale": Table("float32", 0),
 }
 """Dropout's extras. `features.dropout` says what each one is."""
+
+SCATTER = ("weights", "dK_sum", "dV_sum")
+"""The scratch of a backward with `key_indices`. `features.key_lists` says what each one is."""
 
 Address = NewType("Address", int)
 """The address of a contiguous tensor on the GPU, or 0 for none. Other numbers have 32 bits."""
@@ -322,6 +334,7 @@ REPORTED_TABLES = (
     "mask_mod",
     "seqused_k_new",
     "rotary_cos",
+    "key_indices",
 )
 """The tables in which a kernel can find a bad entry.
 
@@ -329,7 +342,7 @@ The error log has a slot of 64 bits for each, in this order. A slot holds 0, or 
 half and one more than its place in the high half.
 """
 
-NAN_ROW_OFFSET, NAN_ROW_BYTES = 512, 512
+NAN_ROW_OFFSET, NAN_ROW_BYTES = 512, 1152
 """This far after the error log's start lies a row of NaN, in every float format."""
 
 REJECTED = -0x7BAD_7BAD

@@ -15,6 +15,7 @@ from flash_ladder.runtime import as_mods, ops, plan, shapes
 from flash_ladder.runtime.arguments import described
 from flash_ladder.runtime.launch import Results, with_max_logit
 from flash_ladder.runtime.options import PLAIN, TABLES, flatten, mods_of, parse
+from flash_oracle.key_lists import check_lists
 from flash_oracle.layout import layout_of
 from flash_oracle.options import Options as OracleOptions
 
@@ -145,5 +146,6 @@ def _check_tables(q: Tensor, k: Tensor, tables: dict[str, Any]) -> None:
     """Read the offsets, lengths and page numbers, which waits for the GPU, and name a wrong one."""
     parse(None, tables)  # which sees that they are tensors
     parsed = OracleOptions.parse(tables)
-    layout_of("q", q, parsed)
-    layout_of("k", k, parsed)
+    layouts = layout_of("q", q, parsed), layout_of("k", k, parsed)
+    if parsed.key_indices is not None:
+        check_lists(parsed.key_indices, (*q.shape[:-2], k.shape[-2]), *layouts)

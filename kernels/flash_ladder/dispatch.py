@@ -58,9 +58,17 @@ def choose(
     raise UnsupportedError(f"{'; '.join(said.values())}. {_advice(needs, capability, backward)}")
 
 
+def _meant_for(needs: Needs, backward: bool) -> list[Stage]:
+    """The top stages in order of preference, less those that are made for another kind of call."""
+    stages = [s for s in fastest_first(backward, needs.decodes) if s.accepts.is_meant_for(needs)]
+    if "key_indices" in needs.options:
+        return [stage for stage in stages if "key_indices" in stage.accepts.options]
+    return [stage for stage in stages if stage.accepts.leaves] or stages
+
+
 def _candidates(needs: Needs, backward: bool, capability: Capability | None) -> list[Stage]:
     """The top stages that this card runs, so no message lists the rest. If none, the oldest."""
-    stages = fastest_first(backward, needs.decodes)
+    stages = _meant_for(needs, backward)
     able = [stage for stage in stages if capability is None or stage.runs_on(capability)]
     return able or [min(stages, key=lambda stage: stage.hardware.oldest)]
 
@@ -82,7 +90,7 @@ def reasons(
         return [f"{chosen.name} follows from stage={named!r}{label}"]
     needs = needs.for_direction(chosen.is_backward)
     best = choose(needs, capability, None, chosen.is_backward)
-    faster = takewhile(lambda s: s != best, fastest_first(best.is_backward, needs.decodes))
+    faster = takewhile(lambda s: s != best, _meant_for(needs, best.is_backward))
     found = [str(obstacle(stage, needs, capability)) for stage in faster]
     found.append(f"{best.name} is the fastest stage that takes the call on this card")
     if best != chosen:

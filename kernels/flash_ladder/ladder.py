@@ -16,6 +16,7 @@ VARLEN = ("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k")
 ODD_PAGES = "pages whose size is not a multiple of 16"
 MODS = ("score_mod", "mask_mod", "block_mask")
 DROPOUT = ("dropout", "seed")
+LEARNED_AND_WIDE = "a gradient for a bias, or for a mod's tensor, at head dims over 256"
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,12 @@ class Needs:
     """Whether few key tiles add to each tile of dQ. It is False if the caller names a backward."""
     bias_tiles: bool = False
     """Whether `score_mod` only adds a bias that a stage could load in tiles (`features.bias`)."""
+    few_rows: bool = False
+    """Whether each KV head has only a few rows of queries. False if the caller names a forward."""
+
+    @property
+    def is_wide(self) -> bool:
+        return max(self.head_dim, self.head_dim_v) > 256
 
     @property
     def runs_mods(self) -> bool:
@@ -45,8 +52,12 @@ class Needs:
     def for_direction(self, backward: bool) -> "Needs":
         """The needs of one direction. Every forward is deterministic, and no backward splits KV."""
         of_forward = {"num_splits", "quantize_q", "batch_invariant", "return_max_logit"}
-        dropped = of_forward if backward else {"deterministic"}
+        dropped = of_forward if backward else {"deterministic", LEARNED_AND_WIDE}
         return replace(self, options=self.options - dropped)
+
+
+Cause = Callable[[Needs], str | None]
+"""Says what it is about a call that keeps a stage from running it, or returns None."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +70,11 @@ class Accepts:
     e4m3_cache: bool = False
     dtypes: tuple[str, ...] = DTYPES
     """The dtypes that Q may have."""
+    leaves: Cause | None = None
+    """A stage that is made for one kind of call leaves the others to the rest."""
+
+    def is_meant_for(self, needs: Needs) -> bool:
+        return not (self.leaves and self.leaves(needs))
 
     def lacks(self, needs: Needs) -> str | None:
         """The first thing that is needed and not accepted, in words."""
@@ -67,9 +83,13 @@ class Accepts:
         if needs.e4m3_cache != self.e4m3_cache:
             given, wanted = (E4M3, needs.dtype) if needs.e4m3_cache else (needs.dtype, E4M3)
             return f"k and v of dtype {given} (it takes {wanted})"
+        if self.leaves and (cause := self.leaves(needs)):
+            return cause
         for name, dim in (("q", needs.head_dim), ("v", needs.head_dim_v)):
             if dim not in self.head_dims:
                 return f"{name} with head dim {dim} (it takes {self.dims_in_words})"
+        if needs.head_dim_v > 512:
+            return f"v with head dim {needs.head_dim_v} (it takes up to 512)"
         if needs.head_dim_v != needs.head_dim and not self.own_v_dim:
             return f"v with head dim {needs.head_dim_v} beside q's {needs.head_dim}"
         return min(needs.options - self.options, default=None)
@@ -138,10 +158,7 @@ class DQ(enum.Enum):
     SUMMED_IN_FOURS = "the same, with each lane's four registers side by side"
     SUMMED_IN_ORDER = "the same, in a fixed order, and the last CTA to add writes dQ"
     OWN_KERNEL = "a second kernel computes it, so there is no accumulator"
-
-
-Cause = Callable[[Needs], str | None]
-"""Says what it is about a call that makes one stage hand it to another, or returns None."""
+    BY_TOKEN = "each token's own CTAs compute it, and it is dK and dV that they add to"
 
 
 @dataclass(frozen=True)
@@ -168,6 +185,8 @@ class Stage:
     """Whether it schedules a batch on the device, and so takes `abi.CacheScalars`."""
     packs_heads: bool = False
     """Whether its varlen kernel uses PackGQA: all the heads of a GQA group in one tile."""
+    pairs_ctas: bool = False
+    """Whether it honours the trait `paired`."""
     has_many_tiles: bool = False
     """Whether its `tiles` honour the `rows_*` traits, which `runtime.query_tiles` chooses."""
     loads_bias: bool = False
@@ -206,7 +225,7 @@ class Stage:
     @property
     def splits_queries(self) -> bool:
         """Whether several of its CTAs can share a key tile (`features.split_q`)."""
-        return self.is_backward and self.accepts != _TEACHING
+        return self.is_backward and self.accepts != _TEACHING and not self.accepts.leaves
 
     @property
     def block_scaled(self) -> bool:
@@ -263,6 +282,18 @@ def _lacks_registers(needs: Needs) -> str | None:
     return "a softcap, or a score_mod that does more than add," if needs.sloped else None
 
 
+def _is_narrow(needs: Needs) -> str | None:
+    return None if needs.is_wide else "head dims of 256 or less"
+
+
+def _has_no_lists(needs: Needs) -> str | None:
+    return None if "key_indices" in needs.options else "a call with no key_indices"
+
+
+def _has_few_rows(needs: Needs) -> str | None:
+    return "a few heads" if needs.few_rows else None
+
+
 _TEACHING = Accepts(head_dims=(64, 128))
 _WITHOUT_MODS = Accepts(range(1, 257), own_v_dim=True).plus("window", "softcap", "sink", *VARLEN)
 _ALL = _WITHOUT_MODS.plus(*MODS, *DROPOUT)
@@ -275,6 +306,11 @@ _E4M3_CACHE = replace(_SERVING, head_dims=range(16, 257, 16), e4m3_cache=True).p
 )
 _MX = replace(_E4M3_CACHE, head_dims=(64, 128, 256), own_v_dim=False).plus("quantize_q")
 _SM90_FP8 = Accepts((64, 128, 256), _WITHOUT_MODS.options, e4m3_cache=True, dtypes=(E4M3,))
+_TO_576 = replace(_WITHOUT_MODS, head_dims=range(1, 577))
+_CACHES = ("page_table", ODD_PAGES, "num_splits")
+_WIDE = replace(_TO_576, leaves=_is_narrow).plus("score_mod", "mask_mod")
+_WIDE_E4M3 = replace(_WIDE, head_dims=range(16, 577, 16), e4m3_cache=True)
+_SPARSE = replace(_TO_576, leaves=_has_no_lists).plus("key_indices")
 
 _LADDER = (
     Stage(
@@ -348,6 +384,19 @@ _LADDER = (
         goes_with="sm80_fwd",
         chapter=9,
         dq=DQ.OWN_KERNEL,
+    ),
+    Stage(
+        "sm80_bwd_wide",
+        file="sm80/bwd_wide.py",
+        parent="sm80_bwd_split",
+        idea="head dims to 576: a kernel for each gradient, and the head dim streamed in chunks",
+        accepts=_WIDE.plus("deterministic"),
+        teaches=(),
+        tiles="wide_backward",
+        goes_with="sm120_fwd_wide",
+        chapter=19,
+        dq=DQ.OWN_KERNEL,
+        top=True,
     ),
     Stage(
         "sm90_fwd_wgmma",
@@ -435,6 +484,48 @@ _LADDER = (
         serves=True,
     ),
     Stage(
+        "sm90_fwd_wide",
+        file="sm90/fwd_wide.py",
+        parent="sm90_fwd_serving",
+        idea="head dims to 512 and latent attention: O over two warpgroups, K and V multicast",
+        accepts=_WIDE.plus(*_CACHES),
+        teaches=("STSM",),
+        tiles="wide_forward",
+        goes_with="sm90_bwd_wide",
+        chapter=19,
+        top=True,
+        serves=True,
+        pairs_ctas=True,
+        hands_over=(("sm120_fwd_wide", _has_few_rows),),
+    ),
+    Stage(
+        "sm90_fwd_wide_fp8",
+        file="sm90/fwd_wide_fp8.py",
+        parent="sm90_fwd_wide",
+        idea="an e4m3 cache, widened to 16 bits in shared memory",
+        accepts=_WIDE_E4M3.plus(*_CACHES, "k_descale", "v_descale"),
+        teaches=("E4M3.UNPACK",),
+        tiles="wide_forward",
+        goes_with="sm90_bwd_wide",
+        chapter=19,
+        top=True,
+        serves=True,
+        pairs_ctas=True,
+    ),
+    Stage(
+        "sm90_fwd_sparse",
+        file="sm90/fwd_sparse.py",
+        parent="sm90_fwd_wide",
+        idea="top-k sparse attention: a token's heads are the rows, and its keys are gathered",
+        accepts=_SPARSE.plus(*_CACHES),
+        teaches=("ARRIVES.LDGSTSBAR",),
+        tiles="wide_forward",
+        goes_with="sm90_bwd_sparse",
+        chapter=19,
+        top=True,
+        serves=True,
+    ),
+    Stage(
         "sm90_bwd_basic",
         file="sm90/bwd_basic.py",
         parent="sm80_bwd",
@@ -493,6 +584,32 @@ _LADDER = (
         dq=DQ.OWN_KERNEL,
     ),
     Stage(
+        "sm90_bwd_wide",
+        file="sm90/bwd_wide.py",
+        parent="sm90_bwd_split",
+        idea="head dims to 576: a kernel for each gradient, on clusters of two CTAs",
+        accepts=_WIDE.plus("deterministic"),
+        teaches=("MULTICAST",),
+        tiles="wide_backward",
+        goes_with="sm90_fwd_wide",
+        chapter=19,
+        dq=DQ.OWN_KERNEL,
+        top=True,
+    ),
+    Stage(
+        "sm90_bwd_sparse",
+        file="sm90/bwd_sparse.py",
+        parent="sm90_bwd_wide",
+        idea="dK and dV scattered by atomic adds, once a token's heads are summed",
+        accepts=_SPARSE,
+        teaches=("ADD.F32x4",),
+        tiles="wide_backward",
+        goes_with="sm90_fwd_sparse",
+        chapter=19,
+        dq=DQ.BY_TOKEN,
+        top=True,
+    ),
+    Stage(
         "sm100_fwd_tcgen05",
         file="sm100/fwd_tcgen05.py",
         parent="sm90_fwd_wgmma",
@@ -538,6 +655,19 @@ _LADDER = (
         tiles="forward",
         goes_with="sm80_bwd",
         chapter=15,
+        top=True,
+        serves=True,
+    ),
+    Stage(
+        "sm120_fwd_wide",
+        file="sm120/fwd_wide.py",
+        parent="sm120_fwd",
+        idea="head dims to 512 and latent attention, 16 rows at a time: four warps split the dim",
+        accepts=_WIDE.plus(*_CACHES),
+        teaches=("STS.128",),
+        tiles="wide",
+        goes_with="sm80_bwd_wide",
+        chapter=19,
         top=True,
         serves=True,
     ),

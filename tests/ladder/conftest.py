@@ -127,6 +127,15 @@ def _launch_the_model(call, spec, *arguments):
         grads = tiled.attention_backward(*unpacked(dout), *qkv, *call.saved, **options)
         call.dq = grads.dq if dq is None else dq.copy_(grads.dq)
         dk.copy_(grads.dk), dv.copy_(grads.dv)
+        if call.scattered is not None:
+            _scatter(dk, call.scattered.dK_sum), _scatter(dv, call.scattered.dV_sum)
+
+
+def _scatter(gradient, total):
+    """Column `8 e + 2 l + i` of each 16 is lane `l`'s, which adds its four side by side."""
+    column = torch.arange(gradient.shape[-1])
+    place = column // 16 * 16 + column % 8 // 2 * 4 + column % 16 // 8 * 2 + column % 2
+    total[..., place] += gradient
 
 
 def _dropout(call, numbers):

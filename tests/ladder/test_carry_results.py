@@ -21,17 +21,17 @@ OLD = {"a case": "1", "another": "2"}
 def test_carrying(tmp_path, monkeypatch, recorded_on, new, is_carried):
     path, record = (
         tmp_path / results.SPEED,
-        {"fingerprint": recorded_on, "machine": {}, "tflops": 7},
+        {"fingerprint": recorded_on, "machine": {}, "tflops": {"a case": 7}},
     )
     results.write(path, {"sm90_fwd": record})
     monkeypatch.setattr(carry_results, "RESULTS", tmp_path)
-    monkeypatch.setattr(carry_results, "at", lambda source, name, arch: ("then", OLD))
-    monkeypatch.setattr(carry_results, "digests", lambda name, arch: new)
+    monkeypatch.setattr(carry_results, "at", lambda source, name, arch, timed: ("then", OLD))
+    monkeypatch.setattr(carry_results, "digests", lambda name, arch, timed: new)
 
     assert carry_results.carry(tmp_path, []) == is_carried
     after = results.read(path)["sm90_fwd"]
     assert results.is_stale("sm90_fwd", after) != is_carried
-    assert after["tflops"] == 7
+    assert after["tflops"] == {"a case": 7}
     assert after.get("first_fingerprint", after["fingerprint"]) == recorded_on
 
 

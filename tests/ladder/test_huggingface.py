@@ -496,3 +496,54 @@ def test_a_packed_llama_through_the_kernels(gpu, padding):
     after = ours(**inputs).logits
     assert torch.equal(before[:, 200:], after[:, 200:])
     assert not torch.equal(before[:, 180:200], after[:, 180:200])
+
+
+_LATENT = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 32,
+    "v_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 128,
+    "head_dim": 64,
+    "first_k_dense_replace": 2,
+}
+OPEN_MODELS = {
+    "gemma4_text": {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "head_dim": 256,
+        "global_head_dim": 512,
+        "sliding_window": 4,
+        "vocab_size_per_layer_input": 64,
+    },
+    "deepseek_v3": _LATENT,
+    "deepseek_v32": _LATENT | {"index_topk": 4, "index_n_heads": 16, "index_head_dim": 128},
+}
+
+
+def trained_and_generated(model, inputs):
+    loss = on_tokens(model, inputs).float().logsumexp(-1).mean()
+    gradient = torch.autograd.grad(loss, model.get_input_embeddings().weight)[0]
+    one_text = {"prefix_allowed_tokens_fn": lambda row, tokens: [len(tokens)]}
+    return on_tokens(model, inputs), gradient, generated(model, inputs, **one_text)
+
+
+@pytest.mark.parametrize("padding", ["none", "left"])
+@pytest.mark.parametrize("kind", OPEN_MODELS)
+def test_models_with_wide_or_latent_heads(kind, padding):
+    models, inputs = twins(tiny(kind, **OPEN_MODELS[kind])), batch(PADDING[padding])
+    for ours, eager in zip(*(trained_and_generated(each, inputs) for each in models), strict=True):
+        assert (ours - eager).norm() < 1e-3 * eager.norm()
+
+
+@pytest.mark.parametrize("padding", ["none", "left"])
+@pytest.mark.parametrize("kind", OPEN_MODELS)
+def test_those_models_through_the_kernels(gpu, kind, padding):
+    """In bf16, the kernels and eager attention are each held against eager attention in fp32."""
+    changes = OPEN_MODELS[kind] | {"initializer_range": 0.05}
+    exact = tiny(kind, **changes).cuda().bfloat16().float().eval()
+    inputs = batch(["".join(c * 6 for c in row) for row in PADDING[padding]], "cuda")
+    models = *twins(copy.deepcopy(exact).bfloat16(), oracle=False), exact
+    results = (trained_and_generated(each, inputs) for each in models)
+    for ours, eager, wanted in zip(*results, strict=True):
+        assert (ours - wanted).norm() <= 2 * (eager - wanted).norm()

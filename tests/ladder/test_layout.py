@@ -13,7 +13,7 @@ import torch
 import flash_ladder
 from flash_ladder import abi, cards, ladder, torch_internals
 from flash_ladder.compiling import sources
-from flash_ladder.tools.workload import Workload
+from flash_ladder.tools.workload import Workload, usual_for
 
 PACKAGE = Path(flash_ladder.__file__).parent
 TOP_STAGES = [stage for stage in ladder.STAGES.values() if stage.top]
@@ -41,7 +41,7 @@ def test_a_copy_of_a_stage_under_another_name_gets_the_same_plan(stage, monkeypa
     copy, card = replace(stage, name="mine"), cards.capability_of(stage.arch)
     monkeypatch.setitem(ladder.STAGES, "mine", copy)
     dtype = torch.float8_e4m3fn if abi.E4M3 in stage.accepts.dtypes else torch.bfloat16
-    plain = Workload("", head_dim=128, dtype=dtype, e4m3=stage.accepts.e4m3_cache)
+    plain = Workload("", **usual_for(stage), dtype=dtype, e4m3=stage.accepts.e4m3_cache)
     others = {"seqlen_q": 5}, {"head_dim": 256}, {"options": {"seqused_k": [9, 70]}}
     for workload in (plain, *(replace(plain, **change) for change in others)):
         assert workload.accepted_by(copy) == workload.accepted_by(stage)

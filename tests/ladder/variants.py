@@ -7,6 +7,7 @@ import math
 from flash_ladder import cards, ladder
 from flash_ladder.compiling import sources
 from flash_ladder.tools import bundling
+from flash_ladder.tools.workload import usual_for
 
 _OTHER_CARDS = {"sm100": ("sm_90a", "sm_103a"), "sm120": ("sm_80", "sm_89", "sm_90a", "sm_121a")}
 
@@ -19,9 +20,11 @@ def specs_of(stage, arch=None):
 
 
 def plain(stage, arch=None):
-    """The stage's kernel at head dim 128 with no options, in bf16 if it takes that."""
+    """The stage's kernel at its usual head dim with no options, in bf16 if it takes that."""
     own = (s for s in specs_of(stage, arch) if s.kernel == stage.name and s.dtype != "float16")
-    usual = (s for s in own if s.head_dim == s.head_dim_v == 128 and not s.mods)
+    usual = (
+        s for s in own if s.head_dim == s.head_dim_v == usual_for(stage)["head_dim"] and not s.mods
+    )
     return min(usual, key=lambda spec: ("softcap" in spec.traits, len(spec.traits)))
 
 

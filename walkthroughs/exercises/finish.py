@@ -2,7 +2,7 @@
 
 from course import races
 from course.grading import Attempt
-from flash_ladder.sm80.loads import Loader
+from flash_ladder.hardware.loads import Loader
 
 HINT = """`cp_async_wait_group` waits for this thread's own copies. When a thread leaves the
 barrier, what does it know about the copies of the others?"""

@@ -1,6 +1,6 @@
 """The numbers that a kernel is compiled for. Everything else is a run-time argument."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import cutlass
 
@@ -38,6 +38,8 @@ class Config:
     """By how many powers of two a score may pass its row's maximum before softmax rescales."""
     lift: float = 0.0
     """P is multiplied by two to this power, to use more of a narrow format's range."""
+    resident_columns: int = field(default=0, repr=False)  # reprs name the kernel
+    """For wide heads: up to how many columns of the resident tile stay in registers."""
 
     def __post_init__(self) -> None:
         assert self.tile_q % 16 == self.tile_k % 16 == 0, "an MMA contracts over 16 at a time"

@@ -5,7 +5,7 @@ each head of each batch entry. LSE is `(seqlen, heads, batch)`. These are views 
 tensors, with the modes in the order that CuTe's tiling functions expect.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import cutlass
@@ -101,6 +101,10 @@ class Shape:
     block_mask: Any = field(default=None, repr=False)  # reprs name the kernel
     """A `features.block_sparse.BlockMask`, which then chooses the blocks in place of the window."""
 
+    def by_kv_head(self) -> "Shape":
+        """The same, as if each KV head had one query head."""
+        return replace(self, heads=self.heads_kv)
+
 
 @dataclass(frozen=True)
 class Forward:
@@ -129,6 +133,8 @@ class Forward:
     """For `return_max_logit`: each row's largest score, laid out as LSE is."""
     bias: cute.Tensor | None = field(default=None, repr=False)
     """With the trait `bias_tiles`: `(seqlen_q, seqlen_k, heads, batch)`."""
+    key_indices: cute.Tensor | None = field(default=None, repr=False)
+    """Each query's list of keys: `(seqlen_q, places, heads_kv, batch)`."""
 
 
 @dataclass(frozen=True)
@@ -156,3 +162,5 @@ class Backward:
     """A `features.ordered_dq.Order`, for a stage that adds to dQ in a fixed order."""
     bias: cute.Tensor | None = field(default=None, repr=False)
     """The same as `Forward.bias`."""
+    lists: Any = field(default=None, repr=False)
+    """With `key_indices`: a `features.key_lists.Scatter`."""

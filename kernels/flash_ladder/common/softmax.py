@@ -257,11 +257,7 @@ class Softmax:
         if cutlass.const_expr(self.cfg.rescale_threshold == 0):
             fragments.scale_rows(O, self.row_scale)
         else:
-            least = self.row_scale[0]
-            for r in cutlass.range_constexpr(1, cute.size(self.row_scale)):
-                least = cute.arch.fmin(least, self.row_scale[r])
-            if cute.arch.vote_any_sync(least < 1.0):
-                fragments.scale_rows(O, self.row_scale)
+            rescale_lazily(O, self.row_scale)
 
     @cute.jit
     def largest_scores(self) -> cute.Tensor:
@@ -300,6 +296,16 @@ class Softmax:
             LSE[r] = (self.row_max[r] + log_sum) * (self.unit * LN_2)
         fragments.scale_rows(O, inverse)
         return LSE
+
+
+@cute.jit
+def rescale_lazily(O: cute.Tensor, row_scale: cute.Tensor) -> None:
+    """Multiply O's rows by their factors, unless those of the whole warp are 1."""
+    least = row_scale[0]
+    for r in cutlass.range_constexpr(1, cute.size(row_scale)):
+        least = cute.arch.fmin(least, row_scale[r])
+    if cute.arch.vote_any_sync(least < 1.0):
+        fragments.scale_rows(O, row_scale)
 
 
 def rounded_product(a: Float32, b: Float32) -> Float32:

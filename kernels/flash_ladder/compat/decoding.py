@@ -23,14 +23,14 @@ class Step:
     options: Given
     """`attention`'s, with the lengths before this step as `seqused_k`."""
 
-    def attend(self, rotary: Rotary | None) -> tuple[Tensor, Tensor]:
+    def attend(self, rotary: Rotary | None, qv: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Q and the new K are rotated. With no mask, all queries take the first new position."""
         if rotary is not None:
             if self.new is None:
                 raise ValueError("rotary_cos and rotary_sin need new k and v to append")
             if not self.options["causal"] and self.options["window"] == (None, None):
                 rotary = Rotary(rotary.cos, rotary.sin, rotary.first, rotary.interleaved, 0)
-        return kv_cache.attend(self.q, self.cache, self.new, rotary, self.options)
+        return kv_cache.attend(self.q, self.cache, self.new, rotary, self.options, qv)
 
     def with_masks(self, leftpad: Tensor | None, chunk: int = 0) -> "Step":
         """Hide the first `leftpad` keys. Chunks count from the first key after those."""

@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from flash_ladder import api
-from flash_ladder.compat import translation
+from flash_ladder.compat import absorbed, translation
 from flash_ladder.compat.decoding import Step
-from flash_ladder.errors import UnsupportedError
 from flash_ladder.runtime.arguments import described, unbound
 from flash_ladder.runtime.kv_cache import Cache, Rotary
 
@@ -68,7 +67,8 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`out` for `(batch, seqlen, heads, dim)` tensors, or `(out, lse)` with `return_attn_probs`."""
-    _refuse_qv(qv)
+    if qv is not None:
+        absorbed.check(q, k, v, qv, k_descale, v_descale)
     options = translation.options(
         **translation.scores(softmax_scale, causal, window_size, softcap),
         **_descales(q=(q, q_descale), k=(k, k_descale), v=(v, v_descale)),
@@ -76,7 +76,7 @@ def flash_attn_func(
         num_splits=translation.splits(num_splits),
         deterministic=deterministic or None,
     )
-    out, lse = api.attention(q, k, v, **options)
+    out, lse = api.attention(*absorbed.joined(q, k, v, qv), **options)
     return (out, lse) if return_attn_probs else out
 
 
@@ -152,7 +152,8 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Varlen attention on `(tokens, heads, dim)` tensors. A side with no `cu_seqlens` is padded."""
-    _refuse_qv(qv)
+    if qv is not None:
+        absorbed.check(q, k, v, qv, k_descale, v_descale)
     options = translation.options(
         **translation.scores(softmax_scale, causal, window_size, softcap),
         **_descales(q=(q, q_descale), k=(k, k_descale), v=(v, v_descale)),
@@ -166,7 +167,7 @@ def flash_attn_varlen_func(
         num_splits=translation.splits(num_splits),
         deterministic=deterministic or None,
     )
-    out, lse = api.attention(q, k, v, **options)
+    out, lse = api.attention(*absorbed.joined(q, k, v, qv), **options)
     return (out, lse) if return_attn_probs else out
 
 
@@ -208,7 +209,8 @@ def flash_attn_with_kvcache(
     There is no gradient. With `return_softmax_lse` the result is `(out, lse, _, _)`: the last two
     are FlashAttention-3's buffers for splits, and are empty here.
     """
-    _refuse_qv(qv)
+    if qv is not None:
+        absorbed.check(q, k_cache, v_cache, qv, k_descale, v_descale)
     cache = Cache.of(k_cache, v_cache, page_table, cache_batch_idx)
     new = cache.new_tokens(k, v, cu_seqlens_k_new)
     options = translation.options(
@@ -222,7 +224,7 @@ def flash_attn_with_kvcache(
     )
     step = Step(q, cache, new, options).with_masks(cache_leftpad, attention_chunk)
     rotary = Rotary.of(cache, rotary_cos, rotary_sin, rotary_seqlens, rotary_interleaved)
-    out, lse = step.attend(rotary)
+    out, lse = step.attend(rotary, qv)
     return (out, lse, lse.new_empty(0), lse.new_empty(0)) if return_softmax_lse else out
 
 
@@ -248,8 +250,3 @@ def _descales(**pairs: tuple[Tensor, Tensor | None]) -> dict[str, Tensor]:
         for name, (tensor, descale) in pairs.items()
         if descale is not None and tensor.dtype == torch.float8_e4m3fn
     }
-
-
-def _refuse_qv(qv: Tensor | None) -> None:
-    if qv is not None:
-        raise UnsupportedError("qv is for latent attention, which the kernels do not have")

@@ -15,6 +15,7 @@ from flash_ladder.abi import (
     DESCALES,
     DROPOUT,
     E4M3,
+    SCATTER,
     BackwardScalars,
     CacheScalars,
     Scalars,
@@ -30,6 +31,7 @@ from flash_ladder.compiling import fake_tensors
 from flash_ladder.features.bad_tables import ErrorLog
 from flash_ladder.features.block_sparse import BlockMask
 from flash_ladder.features.dropout import Dropout
+from flash_ladder.features.key_lists import Scatter
 from flash_ladder.features.ordered_dq import Order
 from flash_ladder.features.score_mod import Mods
 from flash_ladder.features.serving import Grid, Scratch, Serving, Table
@@ -86,6 +88,7 @@ def forward_problem(cfg: Config, *arguments: Any) -> Forward:
         room_for_V=extras.get("room_for_V"),
         row_max=reverse(extras["row_max"]) if "row_max" in extras else None,
         bias=_bias(cfg, extras, Q),
+        key_indices=matrices(extras["key_indices"]) if cfg.has("key_indices") else None,
     )
 
 
@@ -122,6 +125,7 @@ def backward(launch: Launch, cfg: Config) -> Entry:
             splits=_splits(sharing, K, V),
             order=_order(sharing, dQ_sum) if cutlass.const_expr(cfg.has("in_order")) else None,
             bias=_bias(cfg, extras, Q),
+            lists=_scatter(extras) if cutlass.const_expr(cfg.has("scatter")) else None,
         )
         launch(cfg, problem, stream)
 
@@ -143,6 +147,11 @@ def _splits(sharing: BackwardScalars, K: cute.Tensor, V: cute.Tensor) -> Splits:
     )
     semaphores = _scratch(Int32, sharing.key_semaphores, 4, blocks)
     return Splits(sharing.splits, sharing.least_steps, sharing.tickets, (dK, dV), semaphores)
+
+
+def _scatter(extras: Extras) -> Scatter:
+    weights, *sums = (extras[name] for name in SCATTER)
+    return Scatter(matrices(extras["key_indices"]), weights, *map(matrices, sums))
 
 
 def _order(sharing: BackwardScalars, dQ_sum: Accumulator) -> Order:

@@ -10,7 +10,7 @@ import cutlass
 from cutlass import Float32, Int32, Int64, cute
 from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 
-from flash_ladder.abi import Address, Scalars, Spec, WithExtras
+from flash_ladder.abi import SCATTER, Address, Scalars, Spec, WithExtras
 from flash_ladder.hardware.fragments import WARP_ROWS
 from flash_ladder.mods.program import Table
 
@@ -58,7 +58,8 @@ def numbers(kind: Any, values: Sequence[Any] | None = None) -> Any:
 def last_arguments(spec: Spec) -> list[Any]:
     """The scalars, with the spec's extra tensors if it has any, and the stream."""
     scalars = numbers(Scalars)
-    extras = tuple(table(each, name == spec.tiled_extra) for name, each in spec.extras.items())
+    in_tiles = spec.tiled_extra, *SCATTER
+    extras = tuple(table(each, name in in_tiles) for name, each in spec.extras.items())
     return [WithExtras(scalars, extras) if extras else scalars, stream()]
 
 

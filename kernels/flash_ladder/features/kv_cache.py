@@ -19,8 +19,10 @@ from flash_ladder.common.seqlens import SeqlenInfo
 from flash_ladder.features.paged_kv import PAGE_MAPS, GatherMaker, end_of_block
 from flash_ladder.features.serving import Serving
 from flash_ladder.features.split_tile import SplitTile, TileRing
+from flash_ladder.hardware.channel import Channel
+from flash_ladder.hardware.cluster import MulticastChannel
 from flash_ladder.hardware.fragments import WARP_ROWS
-from flash_ladder.hardware.row_gather import Row, RowGather, my_row
+from flash_ladder.hardware.row_gather import GatherChannel, Row, RowGather, my_row
 from flash_ladder.hardware.scalars import TileCoord, is_below, select
 
 
@@ -30,6 +32,7 @@ class Sources:
 
     K: Any
     V: Any
+    """None with the trait `latent`."""
 
     @staticmethod
     def of(problem: Serving, cfg: Config) -> "Sources":
@@ -37,9 +40,25 @@ class Sources:
             shape = cfg.tile_k, -(-tensor.shape[1] // cfg.pad_to) * cfg.pad_to
             if cfg.has("gather"):
                 return RowGather(tensor, shape)
-            return GatherMaker(PAGE_MAPS).for_loads(tensor, shape)
+            return GatherMaker(PAGE_MAPS, cfg.has("paired")).for_loads(tensor, shape)
 
-        return Sources(source(problem.forward.K), source(problem.forward.V))
+        K, V = problem.forward.K, problem.forward.V
+        return Sources(source(K), None if cfg.has("latent") else source(V))
+
+    @property
+    def in_use(self) -> list[Any]:
+        return [self.K] if self.V is None else [self.K, self.V]
+
+    def open(self, cfg: Config, which: int, readers: int) -> Channel:
+        """A channel for K alone, or V alone, which that many warps read by WGMMA."""
+        stream = [self.in_use[which]], cfg.slots
+        return channel_kind(cfg).open_all(stream, consumer_warps=readers)[0]
+
+
+def channel_kind(cfg: Config) -> type[Channel]:
+    if cfg.has("gather"):
+        return GatherChannel
+    return MulticastChannel if cfg.has("paired") else Channel
 
 
 @dataclass(frozen=True)
@@ -62,6 +81,10 @@ class Key:
     def is_missing(self) -> Boolean:
         """Whether the page table names a page that the cache does not have."""
         return ~is_below(self.entry, self.problem.forward.K.shape[3])
+
+    def report(self) -> None:
+        log = self.problem.forward.shape.log
+        log.report_if(self.is_missing, "page_table", self.tile.sequence, self.entry)
 
 
 @dataclass(frozen=True)
@@ -156,5 +179,12 @@ def _locate(
     pairs = zip(_my_keys(cfg, tile, step), entries, strict=True)
     keys = [Key(problem, tile, *mine, entry) for mine, entry in pairs]
     for key in keys:
-        problem.forward.shape.log.report_if(key.is_missing, "page_table", tile.sequence, key.entry)
+        key.report()
     return KeyRows(keys) if cfg.has("gather") else Blocks.of(*keys)
+
+
+def rows_of_keys(problem: Serving, tile: SplitTile, index: Int32, is_needed: Boolean) -> KeyRows:
+    """One warp: look up 32 keys that lie anywhere in the sequence, one in each lane."""
+    key = Key(problem, tile, index, is_needed, _entry(problem, tile, index, is_needed))
+    key.report()
+    return KeyRows([key])

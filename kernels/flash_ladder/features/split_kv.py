@@ -168,17 +168,44 @@ def store(
 
 
 @cute.jit
+def store_columns(
+    problem: Serving, tile: SplitTile, row: Int32, rows: list[Partial], column: Int32 | int
+) -> None:
+    """The same for a warp that holds only some of O's columns, from `column` on."""
+    for r in cutlass.range_constexpr(2):
+        mine, packed = rows[r], row + fragments.row(r)
+        exists = packed < tile.rows
+        if tile.target == NOWHERE:
+            _write_result(problem, tile, packed, exists, mine, 2, column)
+        elif exists:
+            place = Stored.of_lane(problem, tile.target + packed - tile.row, run=2)
+            pair = cute.make_rmem_tensor(2, Float32)
+            for i in cutlass.range_constexpr(cute.size(mine.O) // 2):
+                if column // 8 + i < cute.size(place.O, mode=[1]):
+                    pair[0], pair[1] = mine.O[2 * i], mine.O[2 * i + 1]
+                    cute.autovec_copy(pair, place.O[None, column // 8 + i])
+            if column == 0:
+                cute.autovec_copy(mine.state, place.state)
+
+
+@cute.jit
 def _write_result(
-    problem: Serving, tile: SplitTile, packed: Int32, exists: Boolean, mine: Partial, run: int
+    problem: Serving,
+    tile: SplitTile,
+    packed: Int32,
+    exists: Boolean,
+    mine: Partial,
+    run: int,
+    column: Int32 | int = 0,
 ) -> None:
     token, head = tile.token_and_head(packed)
     LSE = mine.finish(problem.forward.sink, head)
     line = tile.q.matrix(problem.forward.O, head)[token, None]
     if cutlass.const_expr(run == 2):
-        copy.store_row(mine.O, line, exists)
+        copy.store_row(mine.O, line, exists, column)
     elif exists:
         copy.store_runs(mine.O, line, run)
-    if exists & (fragments.first_column() == 0):
+    if column == 0 and exists & (fragments.first_column() == 0):
         tile.q.vector(problem.forward.LSE, head)[token] = LSE
 
 

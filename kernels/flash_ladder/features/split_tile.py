@@ -24,7 +24,8 @@ from flash_ladder.common.scheduler import Divisor
 from flash_ladder.common.seqlens import SeqlenInfo
 from flash_ladder.common.softmax import Scores
 from flash_ladder.features.serving import Serving
-from flash_ladder.hardware import mbarrier
+from flash_ladder.hardware import cluster, fragments, mbarrier
+from flash_ladder.hardware.copy import Line
 from flash_ladder.hardware.row_gather import Row, my_row
 
 NOWHERE = -1
@@ -102,6 +103,32 @@ class SplitTile:
         first_head = self.head_kv * self.group.divisor
         return problem.forward.scores.at(sequence=self.sequence, head=first_head, group=self.group)
 
+    def mask_at(self, step: Int32) -> Any:
+        """What hides keys at that step. Ask early: `features.key_lists` must read memory for it."""
+        return self.mask
+
+    def query_lines(self, problem: Serving, row: Int32) -> list[Line]:
+        """This thread's two rows of Q, of the 16 from that packed row on."""
+        return [self._query_line(problem, row + fragments.row(r)) for r in range(2)]
+
+    def _query_line(self, problem: Serving, row: Int32) -> Line:
+        token, head = self.token_and_head(row)
+        return Line(self.q.matrix(problem.forward.Q, head)[token, None], row < self.rows)
+
+    @cute.jit
+    def prefetch_queries(self, problem: Serving, first: Int32 | int, count: int) -> None:
+        """One warp: bring some of the tile's rows of Q into L2."""
+        for row in cutlass.range(first + cute.arch.lane_idx(), first + count, 32, unroll=1):
+            line = self._query_line(problem, self.row + row)
+            if line.exists:
+                cute.arch.inline_ptx(
+                    "cp.async.bulk.prefetch.L2.global [{$r0}], {$r1};",
+                    read_only_args=[
+                        line.values.iterator.toint(),
+                        Int32(2 * cute.size(line.values)),
+                    ],
+                )
+
 
 @dataclass(frozen=True)
 class QueryRows:
@@ -126,13 +153,13 @@ class TileRing:
     posted: cute.Pointer
     loaded: cute.Pointer
 
-    @staticmethod
-    def open(problem: Serving, tile_k: int, polls: bool = False) -> "TileRing":
+    @classmethod
+    def open(cls, problem: Serving, tile_k: int, polls: bool = False) -> "TileRing":
         """Every thread of the CTA calls this, and then `sync_threads` before it uses it."""
         layout = cute.make_layout((len(Posted._fields), SLOTS))
         numbers = SmemAllocator().allocate_tensor(Int32, layout, 4)
         barriers = mbarrier.allocate(SLOTS, 1), mbarrier.allocate(1, 1)
-        return TileRing(tile_k, polls, problem, numbers, *barriers)
+        return cls(tile_k, polls, problem, numbers, *barriers)
 
     def wait_until_wanted(self, t: Int32) -> None:
         """Scheduler warp: wait until the loads of work tile `t - 1` have all started."""
@@ -168,3 +195,18 @@ class TileRing:
     def _read(self, t: Int32) -> Posted:
         mine = self.numbers[None, t & SLOTS - 1]
         return Posted(*(cute.arch.make_warp_uniform(mine[i]) for i in range(cute.size(mine))))
+
+
+@dataclass(frozen=True)
+class PairedTileRing(TileRing):
+    """The ring of a cluster. The first CTA's scheduler warp posts each work tile to both."""
+
+    @cute.jit
+    def post(self, t: Int32, tile: Posted) -> None:
+        slot, lane = t & SLOTS - 1, cute.arch.lane_idx()
+        if lane < cluster.SIZE:
+            cluster.send(tile, self.numbers[None, slot].iterator, self.posted + slot, lane)
+
+    def wait(self, t: Int32) -> Boolean:
+        cluster.receive(self.posted + (t & SLOTS - 1), t // SLOTS & 1)
+        return self._read(t).blocks > 0

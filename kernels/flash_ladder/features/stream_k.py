@@ -70,11 +70,17 @@ class Sequence:
         inside = cutlass.min(index, problem.batch - 1)
         q, k = shape.queries.info(inside), shape.keys.info(inside)
         rows = select(index == inside, q.length * problem.group.divisor, Int32(0))
-        return Sequence(cfg, inside, q, k, PackGqaMask.of(problem, q.length, k.length), rows)
+        mask = PackGqaMask.of(problem, q.length, k.length)
+        if (lists := problem.forward.key_indices) is not None:
+            return ListedSequence(cfg, inside, q, k, mask, rows, places=lists.shape[1])
+        return Sequence(cfg, inside, q, k, mask, rows)
 
     @property
     def tiles(self) -> Int32:
         return quotient(self.rows + self.cfg.tile_q - 1, self.cfg.tile_q)
+
+    def first_row(self, tile: Int32) -> Int32:
+        return tile * self.cfg.tile_q
 
     def height(self, tile: Int32) -> Int32:
         return cutlass.max(cutlass.min(self.rows - tile * self.cfg.tile_q, self.cfg.tile_q), 1)
@@ -119,9 +125,40 @@ class Sequence:
         last_block = cutlass.min((last + 1) * per_unit - 1, seen.last)
         # If it sees none of them, it still gets one block, which is wholly masked.
         blocks = cutlass.max(last_block - first_block + 1, 1)
-        place = self.index, head_kv, tile * self.cfg.tile_q, Int32(NOWHERE), Int32(NOWHERE)
+        place = self.index, head_kv, self.first_row(tile), Int32(NOWHERE), Int32(NOWHERE)
         q, k = ((side.batch, side.start, side.length) for side in (self.q, self.k))
         return Posted(blocks, cutlass.max(last_block, lowest), *place, *q, *k)
+
+
+@dataclass(frozen=True)
+class ListedSequence(Sequence):
+    """With `key_indices`, each token has tiles of its own, and their keys are places in a list."""
+
+    places: Int32
+
+    @property
+    def _per_token(self) -> Int32:
+        return quotient(self.mask.group.divisor + self.cfg.tile_q - 1, self.cfg.tile_q)
+
+    @property
+    def tiles(self) -> Int32:
+        return self.rows // self.mask.group * self._per_token
+
+    def first_row(self, tile: Int32) -> Int32:
+        token, part = divide(tile, self._per_token)
+        return token * self.mask.group.divisor + part * self.cfg.tile_q
+
+    def height(self, tile: Int32) -> Int32:
+        before = divide(tile, self._per_token)[1] * self.cfg.tile_q
+        return cutlass.min(self.mask.group.divisor - before, self.cfg.tile_q)
+
+    def keys(self, tile: Int32, size: int) -> BlockRange:
+        count = quotient(self.places + size - 1, size)
+        return BlockRange(count - 1, count, size)
+
+    @property
+    def units(self) -> BlockRange:
+        return self.keys(Int32(0), unit_of(self.cfg))
 
 
 @dataclass(frozen=True)
@@ -217,6 +254,17 @@ class Batch:
         return mine
 
 
+def _in_whole_tiles(cfg: Config, problem: Serving, line: Int32, share: Int32) -> Int32:
+    """Round a share up so that no tile is cut, if the tiles seem alike and that is quicker.
+
+    A wide O is slow to write out and merge: about as slow as one step for every eight rows.
+    """
+    units = Sequence.of(cfg, problem, Int32(0)).units.count
+    rounded = quotient(share + units - 1, units) * units
+    is_quicker = rounded - share <= 4 + quotient(problem.scratch.slot_rows, 8)
+    return select(is_quicker & (divide(line, units)[1] == 0), rounded, share)
+
+
 class OnLine(NamedTuple):
     """This CTA's tile at some position of the line, and where that tile starts and ends."""
 
@@ -258,6 +306,8 @@ class StreamKScheduler:
             rule = replace(rule, least=least)
         gangs = quotient(grid.ctas, grid.gang)
         share = cutlass.max(quotient(line + gangs - 1, gangs), even_share, grid.least_share)
+        if cutlass.const_expr(cfg.width_v > 256):
+            share = _in_whole_tiles(cfg, problem, line, share)
         return StreamKScheduler(cfg, problem, batch, rule, line, queue, share)
 
     @cute.jit
@@ -366,7 +416,7 @@ class StreamKScheduler:
             helpers=last_share - first_share,
             sequence=found.sequence.index,
             head_kv=found.head_kv,
-            row=found.tile * self.cfg.tile_q,
+            row=found.sequence.first_row(found.tile),
             rows=found.sequence.height(found.tile),
         )
 

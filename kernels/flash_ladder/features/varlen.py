@@ -135,9 +135,14 @@ class RaggedMaps:
     """False if every sequence ends with its tensor. Maps and coordinates are then plain."""
 
     def for_loads(
-        self, tensor: cute.Tensor, tile_shape: tuple[int, int], swizzled: bool = True
+        self,
+        tensor: cute.Tensor,
+        tile_shape: tuple[int, int],
+        swizzled: bool = True,
+        multicast: bool = False,
     ) -> TensorMap:
-        return self._ragged(TensorMap.for_loads(self._view(tensor), tile_shape, swizzled), tensor)
+        made = TensorMap.for_loads(self._view(tensor), tile_shape, swizzled, multicast)
+        return self._ragged(made, tensor)
 
     def for_stores(self, tensor: cute.Tensor, tile_shape: tuple[int, int]) -> TensorMap:
         return self._ragged(TensorMap.for_stores(self._view(tensor), tile_shape), tensor)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, cute
@@ -95,14 +96,53 @@ def store_rows(
 
 
 @cute.jit
-def store_row(values: cute.Tensor, line: cute.Tensor, exists: Boolean) -> None:
+def store_row(
+    values: cute.Tensor, line: cute.Tensor, exists: Boolean, column: Int32 | int = 0
+) -> None:
     """The same for one of each thread's rows, which goes to a `line` of its own if it exists."""
     rounded, target = _in_eights(values, line.element_type), cute.logical_divide(line, 8)
     for i in cutlass.range_constexpr(cute.size(rounded, mode=[1])):
         _transpose_in_quad(cute.recast_tensor(rounded[None, i], Int32))
-        piece = QUAD * i + (cute.arch.lane_idx() & 3)
+        piece = column // 8 + QUAD * i + (cute.arch.lane_idx() & 3)
         if exists & (piece < cute.size(target, mode=[1])):
             cute.autovec_copy(rounded[None, i], target[None, piece])
+
+
+class Line(NamedTuple):
+    """The row in global memory that one of a thread's two rows comes from."""
+
+    values: cute.Tensor
+    exists: Boolean
+    """If not, it loads as zeros."""
+
+
+def lines_of(matrix: cute.Tensor, row: Int32) -> list[Line]:
+    """This thread's two rows, of the 16 from `row` on."""
+    rows = (row + fragments.row(r) for r in range(2))
+    return [Line(matrix[each, None], each < cute.size(matrix, mode=[0])) for each in rows]
+
+
+@cute.jit
+def load_lines(lines: list[Line], width: int, column: Int32 | int = 0) -> cute.Tensor:
+    """The reverse of `store_row`: a 16-bit fragment, of `width` columns from `column` on."""
+    fragment = fragments.allocate(width, lines[0].values.element_type)
+    layout = cute.make_layout((QUAD, width // 32, 2), stride=(2, 2 * QUAD, 1))
+    words = cute.make_tensor(cute.recast_ptr(fragment.iterator, dtype=Int32), layout)
+    loaded = cute.make_rmem_tensor(layout.shape, Int32)
+    loaded.fill(0)
+    for r in cutlass.range_constexpr(2):
+        source = cute.logical_divide(lines[r].values, 8)
+        for i in cutlass.range_constexpr(width // 32):
+            piece = column // 8 + QUAD * i + (cute.arch.lane_idx() & 3)
+            if lines[r].exists & (piece < cute.size(source, mode=[1])):
+                cute.autovec_copy(
+                    cute.recast_tensor(source[None, piece], Int32), loaded[None, i, r]
+                )
+    for r in cutlass.range_constexpr(2):
+        for i in cutlass.range_constexpr(width // 32):
+            _transpose_in_quad(loaded[None, i, r])
+    words.store(loaded.load())
+    return fragment
 
 
 def _in_eights(values: cute.Tensor, dtype: type[cutlass.Numeric]) -> cute.Tensor:

@@ -14,6 +14,7 @@ from cutlass import Boolean, Int32, Int64, cute
 
 from flash_ladder.hardware import mbarrier, smem
 from flash_ladder.hardware.channel import Channel
+from flash_ladder.hardware.copy import Line
 from flash_ladder.hardware.scalars import TileCoord, quotient, select
 
 _STRIP, _PIECE = 128, 16  # bytes: of a swizzled row, and of one lane's copy
@@ -75,6 +76,20 @@ class RowGather:
                 if start + _STRIP > row_bytes:
                     exists &= start + across < row_bytes
                 _copy(first + offset + start, target + start * height, exists)
+
+
+def load_line(line: Line, column: int, tile: cute.Tensor, row: Int32) -> None:
+    """One quad: start copying a 16-bit line, from `column` on, into that row of a swizzled tile."""
+    height, width = (cute.size(tile, mode=[mode]) for mode in range(2))
+    across, row_bytes = _PIECE * (cute.arch.lane_idx() & 3), 2 * cute.size(line.values)
+    source = line.values.iterator.toint() + across
+    target = tile.iterator.toint() + _STRIP * row + (across ^ _PIECE * (row & 7))
+    for start in range(0, 2 * width, 4 * _PIECE):
+        exists = line.exists
+        if 2 * column + start + 4 * _PIECE > row_bytes:
+            exists &= 2 * column + start + across < row_bytes
+        strip, half = divmod(start, _STRIP)
+        _copy(source + 2 * column + start, (target ^ half) + strip * _STRIP * height, exists)
 
 
 def _copy(source: Int64, target: Int32, exists: Boolean) -> None:

@@ -10,6 +10,9 @@ import cutlass
 from cutlass import cute
 from cutlass.memory import SmemAllocator
 
+STRIP = 64
+"""The 16-bit columns in a strip of 128 bytes."""
+
 
 def swizzled(
     dtype: type[cutlass.Numeric], shape: tuple[int, ...], strip: int = 128
@@ -62,6 +65,14 @@ def has_contiguous_rows(matrix: cute.Tensor) -> bool:
 def rows_of(matrix: cute.Tensor, height: int, index: cutlass.Int32 | int) -> cute.Tensor:
     """Cut a matrix into blocks of `height` rows, and return a view of the index-th."""
     return cute.local_tile(matrix, (height, cute.size(matrix, mode=[1])), (index, 0))
+
+
+def strips(tile: cute.Tensor, first: cutlass.Int32 | int, count: int = 1) -> cute.Tensor:
+    """A view of `count` strips of a swizzled 16-bit tile, from number `first` on."""
+    rows = cute.size(tile, mode=[0])
+    layout = swizzled(tile.element_type, (rows, STRIP * count)).outer
+    offset = cute.assume(first * STRIP * rows, divby=STRIP * rows)
+    return cute.make_tensor(tile.iterator + offset, layout)
 
 
 def piece(pieces: cute.Tensor, *index: int) -> cute.Tensor:

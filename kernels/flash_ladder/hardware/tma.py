@@ -14,6 +14,8 @@ from cutlass.cute.nvgpu import cpasync
 from flash_ladder.hardware import smem
 from flash_ladder.hardware.scalars import TileCoord
 
+_MULTICAST = cpasync.CopyBulkTensorTileG2SMulticastOp
+
 
 @dataclass(frozen=True)
 class TensorMap:
@@ -27,9 +29,18 @@ class TensorMap:
 
     @staticmethod
     def for_loads(
-        tensor: cute.Tensor, tile_shape: tuple[int, int], swizzled: bool = True
+        tensor: cute.Tensor,
+        tile_shape: tuple[int, int],
+        swizzled: bool = True,
+        multicast: bool = False,
     ) -> "TensorMap":
-        return TensorMap._make(cpasync.CopyBulkTensorTileG2SOp(), tensor, tile_shape, swizzled)
+        """With `multicast`, each tile lands in both CTAs of a `cluster`, at the same address."""
+        op = _MULTICAST() if multicast else cpasync.CopyBulkTensorTileG2SOp()
+        return TensorMap._make(op, tensor, tile_shape, swizzled)
+
+    @property
+    def multicasts(self) -> bool:
+        return isinstance(self.atom.op, _MULTICAST)
 
     @staticmethod
     def for_stores(tensor: cute.Tensor, tile_shape: tuple[int, int]) -> "TensorMap":
@@ -57,7 +68,8 @@ class TensorMap:
     ) -> None:
         """One warp: start a copy into `buffer`. `barrier` counts its bytes as they land."""
         in_shared, in_global = self._partition(buffer, coord, column)
-        cute.copy(self.atom, in_global, in_shared, tma_bar_ptr=barrier)
+        to_both = {"mcast_mask": cutlass.Int16(0b11)} if self.multicasts else {}
+        cute.copy(self.atom, in_global, in_shared, tma_bar_ptr=barrier, **to_both)
 
     def store(self, buffer: cute.Tensor, coord: TileCoord, column: int = 0) -> None:
         """One warp: start a copy out of `buffer`."""

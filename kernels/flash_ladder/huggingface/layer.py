@@ -36,7 +36,7 @@ def attend(
     if extras.get("deterministic"):  # False is a config's default, and must not overrule torch's
         options["deterministic"] = True
     try:
-        refusals.check_layer(extras)
+        refusals.check_layer(extras, attention_mask)
         route = _route(module, q, k, attention_mask, extras)
         if (bias := extras.get("position_bias")) is not None:
             route = _with_bias(route, bias)

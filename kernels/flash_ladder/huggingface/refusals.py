@@ -8,9 +8,10 @@ import torch
 
 from flash_ladder import torch_internals
 from flash_ladder.errors import UnsupportedError
+from flash_ladder.huggingface.lazy_mask import LazyMask
 
 # What some models pass that changes the result, and that no kernel takes.
-_LACKING = ("sinks", "indices", "block_indices", "head_mask", "block_table")
+_LACKING = ("sinks", "block_indices", "head_mask", "block_table")
 _OWN_CODE = "the model has attention code of its own"
 
 
@@ -19,12 +20,15 @@ def refusal(name: str, reason: object) -> UnsupportedError:
     return UnsupportedError(f'{name}: {reason}. Use attn_implementation="eager".')
 
 
-def check_layer(extras: dict[str, Any]) -> None:
+def check_layer(extras: dict[str, Any], mask: Any) -> None:
     """Refuse the arguments of an attention layer that would otherwise be dropped."""
     if extras.get("output_attentions") or "attentions" in _being_recorded():
         raise UnsupportedError("output_attentions needs P, which is never stored")
     if names := [name for name in _LACKING if extras.get(name) is not None]:
         raise UnsupportedError(f"the model passes {names[0]}, which no kernel takes")
+    # A top-k model turns its indices into the mask too, and eager attention follows that alone.
+    if extras.get("indices") is not None and (mask is None or isinstance(mask, LazyMask)):
+        raise UnsupportedError("the model passes indices, but no mask that follows them")
 
 
 def check_config(config: Any) -> None:

@@ -25,6 +25,7 @@ _MESSAGES = {
     "mask_mod": _READ,
     "seqused_k_new": _LENGTHS + "the new k",
     "rotary_cos": "{table} has no row for position {entry}, which sequence {place} needs",
+    "key_indices": "{table} names key {entry}, which sequence {place} does not have",
 }
 
 _Log = ctypes.c_uint64 * len(REPORTED_TABLES)

@@ -14,6 +14,7 @@ from flash_ladder.abi import (
     DROPOUT,
     E4M3,
     NULL,
+    SCATTER,
     Address,
     BackwardScalars,
     Scalars,
@@ -23,7 +24,7 @@ from flash_ladder.abi import (
 )
 from flash_ladder.compiling import loader
 from flash_ladder.mods.program import BLOCK_MASK
-from flash_ladder.runtime import bad_tables, learned, serving, splitting, tensors
+from flash_ladder.runtime import bad_tables, learned, scatter, serving, splitting, tensors
 from flash_ladder.runtime.options import NO_TABLES, TABLES, Tables
 from flash_ladder.runtime.plan import MOST_TMEM_SLABS, Plan
 from flash_ladder.runtime.serving import Serving
@@ -75,6 +76,7 @@ class Launcher:
         self.tables, self.scalars = tables, plan.scalars._replace(**found)
         self._checked: Tensor | None = None
         self.row_max: Tensor | None = None
+        self.scattered: scatter.Scratch | None = None
 
     def launch(self, spec: Spec, *arguments: object) -> None:
         run(spec, self.device, *arguments)
@@ -126,6 +128,10 @@ class Launcher:
             return self._dropout(name)
         if name == "row_max":
             return self.row_max
+        if name in SCATTER:
+            return getattr(self.scattered, name)
+        if name == "key_indices" and (lists := self.tables.key_indices) is not None:
+            return tensors.table(lists[None] if lists.ndim == 3 else lists)
         if name == spec.tiled_extra:
             return tensors.in_tiles(captured[name])
         if name in DESCALES:
@@ -265,8 +271,12 @@ def backward(
         if tables.sink is not None:
             dsink = _sink_gradient(tables.sink, statistics)
     if has_work:
+        if tables.key_indices is not None:
+            call.scattered = scatter.Scratch.of(q, k, v, tables.key_indices.shape[-1])
         last = sharing, call.last_argument(plan.backward)
         call.launch(plan.backward, q, k, v, dout, statistics, accumulator, dq, dk, dv, *last)
+        if call.scattered is not None:
+            call.scattered.deliver(dk, dv)
         if dtables is not None:
             _add_table_gradients(call, dout, statistics, dtables)
     if dq is None:

@@ -72,6 +72,7 @@ class Tables(NamedTuple):
     k_descale: Tensor | None = None
     v_descale: Tensor | None = None
     q_descale: Tensor | None = None
+    key_indices: Tensor | None = None
     seed: Tensor | None = None
     captured: Sequence[Tensor] = ()
     """The tensors that the mods read, and then a block mask's. See `abi.Spec.captured`."""
@@ -128,7 +129,7 @@ PLAIN = frozenset({"causal", "align", "window", *_CHECKS})
 AS_MODS = ("bias", "chunk")
 """The keywords that `as_mods` has turned into mods before they are parsed."""
 _OTHERS = ("check_tables", "mods", *MODS, "max_seqlen_q", "max_seqlen_k")  # no kernel needs a max
-_ORACLE_ONLY = ("dropout_mask", "key_indices")
+_ORACLE_ONLY = ("dropout_mask",)
 
 _SCHEMA_TYPES: dict[Any, str] = {
     Tensor | None: "Tensor?",

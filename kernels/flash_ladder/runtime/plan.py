@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -93,7 +93,7 @@ class Plan:
 
 def get(q: Tensor, k: Tensor, v: Tensor, tables: Tables, options: Options, backward: bool) -> Plan:
     """Plan a call that will run. It gets only kernels that work on q's card (`verdicts`)."""
-    return _to_run(_describe(q, k, v, tables), _is_by_key(v), options, backward)
+    return _to_run(_describe(q, k, v, tables), _storage_of(k, v), options, backward)
 
 
 def make(
@@ -106,7 +106,7 @@ def make(
     capability: Capability | None = None,
 ) -> Plan:
     """Plan for the card that q is on, or for the one named by `capability`."""
-    return _make(_describe(q, k, v, tables), _is_by_key(v), options, backward, capability)
+    return _make(_describe(q, k, v, tables), _storage_of(k, v), options, backward, capability)
 
 
 def result_shapes(q: Tensor, k: Tensor, v: Tensor, tables: Tables) -> tuple[Shape, Shape]:
@@ -140,6 +140,20 @@ def _describe(q: Tensor, k: Tensor, v: Tensor, tables: Tables) -> tuple[Any, ...
     return *three, *(None if t is None else (t.shape, t.dtype, t.device) for t in given)
 
 
+class Storage(NamedTuple):
+    """What a plan knows of where V lies."""
+
+    v_by_key: bool
+    is_latent: bool
+    """Whether it is a view of K's first columns."""
+
+
+def _storage_of(k: Tensor, v: Tensor) -> Storage:
+    is_alike = k.stride() == v.stride() and v.shape[-1:] < k.shape[-1:]
+    is_within = is_alike and k.untyped_storage() is v.untyped_storage()
+    return Storage(_is_by_key(v), is_within and k.storage_offset() == v.storage_offset())
+
+
 def _is_by_key(v: Tensor) -> bool:
     """Whether it is e4m3 and contiguous along the sequence, in runs that start on 16 bytes."""
     if v.dtype != torch.float8_e4m3fn or v.ndim != 4:
@@ -156,7 +170,7 @@ def _metas(described: tuple[Any, ...]) -> tuple[Meta, Meta, Meta, dict[str, Meta
 
 def _make(
     described: tuple[Any, ...],
-    v_by_key: bool,
+    storage: Storage,
     options: Options,
     backward: bool,
     capability: Capability | None,
@@ -174,7 +188,7 @@ def _make(
     has_cache = forward.serves or "page_table" in tables
     cache = Serving.of(q, k, tables, batch, options.num_splits) if has_cache else None
     has_queries = batch * q.shape.numel() > 0
-    has_keys = k.shape.numel() > 0 and (cache is None or cache.capacity > 0)
+    has_keys = k.shape.numel() > 0 and (cache is None or cache.keys > 0)
     if has_queries and has_keys:
         lengths = requirements.known_lengths(q, k, tables, cache)
         shapes.check_captured(program.parse(options.mods), captured, q, lengths, batch)
@@ -198,11 +212,12 @@ def _make(
     stages = list(filter(None, (forward, worker)))
     tmem_stands_in = any(s.hardware.uses_tmem and s.stands_in_on(capability) for s in stages)
     packs_gqa = varlen or "page_table" in tables or requirements.packs_heads(forward, needs, sizes)
-    traits = requirements.forward_traits(forward, needs, scale, packs_gqa, v_by_key)
-    traits |= requirements.gather_trait(forward, needs, arch)
-    of_backward = (
-        spec(worker, requirements.backward_traits(worker, needs, varlen)) if worker else None
-    )
+    traits = requirements.forward_traits(forward, needs, scale, packs_gqa, storage.v_by_key)
+    traits |= requirements.load_traits(forward, needs, arch, sizes, storage.is_latent)
+    of_backward = None
+    if worker:
+        its_traits = requirements.backward_traits(worker, needs, varlen, storage.is_latent)
+        of_backward = spec(worker, its_traits)
     return Plan(
         needs=needs,
         forward=spec(forward, traits | requirements.tile_trait(forward, needs, sizes, packs_gqa)),
@@ -226,14 +241,14 @@ def _make(
 
 
 @functools.lru_cache(maxsize=1024)
-def _to_run(described: tuple[Any, ...], v_by_key: bool, options: Options, backward: bool) -> Plan:
+def _to_run(described: tuple[Any, ...], storage: Storage, options: Options, backward: bool) -> Plan:
     """Plan a call, passing over kernels that fail their check on this card.
 
     A stage that the caller names is taken on trust. So is one that launches nothing.
     """
     barred: dict[str, str] = {}
     while True:
-        planned = _make(described, v_by_key, options, backward, None, barred)
+        planned = _make(described, storage, options, backward, None, barred)
         if options.forward or not (planned.has_queries and planned.has_keys):
             return planned
         picked = filter(None, (planned.forward, None if options.backward else planned.backward))

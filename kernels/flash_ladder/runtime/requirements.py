@@ -15,6 +15,7 @@ LEAST_POSITIVE_SCALE = 1e-30  # safely above what fp32 flushes to zero
 
 _FEW_ROWS, _MANY_KEYS = 64, 1024  # for one KV head of one sequence
 _FEW_QUERIES = 32
+_WARP_MMA_ROWS = 32
 _WORTH_SPLITTING = 2048  # planning and merging tall splits take as long as a tile of this many keys
 _MOD_OF_RESULT = {
     "score": "score_mod",
@@ -36,15 +37,18 @@ def needs_of(
     mods = {_MOD_OF_RESULT[result] for result in results}
     dtype, dims = str(q.dtype).removeprefix("torch."), (int(q.shape[-1]), int(v.shape[-1]))
     odd_pages = [ladder.ODD_PAGES] * serving.has_odd_pages(k, tables)
+    wide_tables = [ladder.LEARNED_AND_WIDE] * bool(options.learned and max(dims) > 256)
+    may_choose = options.forward is None and options.num_splits != 1
     return ladder.Needs(
         dtype,
         *dims,
-        frozenset({*tables, *options.in_use(), *mods, *odd_pages}),
+        frozenset({*tables, *options.in_use(), *mods, *odd_pages, *wide_tables}),
         e4m3_cache=k.dtype == torch.float8_e4m3fn,
         sloped=bool(options.softcap) or "slope" in results,
         # With `num_splits=1` a row's bits must not depend on the batch, and this choice does.
         decodes=options.num_splits != 1 and _reads_a_cache(q, k, tables, batch),
         bias_tiles=max(dims) <= 128 and _suits_tiles(q, k, tables, captured, options, batch),
+        few_rows=may_choose and q.shape[:-1].numel() <= _WARP_MMA_ROWS * batch * k.shape[-2],
     )
 
 
@@ -113,9 +117,16 @@ def forward_traits(
     }
 
 
-def gather_trait(stage: ladder.Stage, needs: ladder.Needs, arch: str) -> dict[str, bool]:
-    cannot_use_tma = ladder.ODD_PAGES in needs.options or not cards.has_tma(arch)
-    return {"gather": stage.serves and cannot_use_tma}
+def load_traits(
+    stage: ladder.Stage, needs: ladder.Needs, arch: str, sizes: Sizes, is_latent: bool
+) -> dict[str, bool]:
+    """How a serving stage loads K and V."""
+    uses_tma = cards.has_tma(arch) and not needs.options & {ladder.ODD_PAGES, "key_indices"}
+    return {
+        "gather": stage.serves and not uses_tma,
+        "latent": is_latent and stage.accepts.leaves is not None,
+        "paired": stage.pairs_ctas and uses_tma and sizes.queries * sizes.group > _FEW_ROWS,
+    }
 
 
 def tile_trait(
@@ -130,10 +141,18 @@ def tile_trait(
     return {trait: True} if trait else {}
 
 
-def backward_traits(stage: ladder.Stage, needs: ladder.Needs, varlen: bool) -> dict[str, bool]:
+def backward_traits(
+    stage: ladder.Stage, needs: ladder.Needs, varlen: bool, is_latent: bool
+) -> dict[str, bool]:
     """The traits of a backward. It needs no sink: the host computes that gradient itself."""
     named = needs.for_direction(backward=True).options & TRAITS.keys() - {"sink"}
-    sums = {"accumulate": not stage.is_split, "in_order": stage.dq is ladder.DQ.SUMMED_IN_ORDER}
+    scatters = stage.dq is ladder.DQ.BY_TOKEN
+    sums = {
+        "accumulate": not (stage.is_split or scatters),
+        "in_order": stage.dq is ladder.DQ.SUMMED_IN_ORDER,
+        "scatter": scatters,
+        "latent": scatters and is_latent,
+    }
     return (
         dict.fromkeys(named, True)
         | {"varlen": varlen, "bias_tiles": needs.bias_tiles and stage.loads_bias}

@@ -24,6 +24,7 @@ TMA_KEYS = 16
 """TMA loads a cache in blocks of this many keys, so a page must hold whole blocks."""
 
 _GANG = 4
+_LISTED_ROWS = 64
 _LEAST_KEYS = 128  # the fewest that are worth a share of their own
 _MERGE_KEYS = 384  # the combine kernel takes as long as a tile of this many
 _MOST_INVARIANT_BYTES = 128 << 20
@@ -51,6 +52,13 @@ class Serving:
     all_rows: int
     rows_are_known: bool
     may_split: bool
+    listed: int | None = None
+    """With `key_indices`, the length of a list. Each token's rows are padded to whole tiles."""
+
+    @property
+    def keys(self) -> int:
+        """The most keys that a tile can have."""
+        return self.capacity if self.listed is None else self.listed
 
     @staticmethod
     def of(q: Meta, k: Meta, tables: dict[str, Meta], batch: int, num_splits: int) -> "Serving":
@@ -58,6 +66,9 @@ class Serving:
         if table := tables.get("page_table"):
             pages, page_size, capacity = table.shape[1], k.shape[1], table.shape[1] * k.shape[1]
         group = q.shape[-2] // k.shape[-2]
+        listed = tables["key_indices"].shape[-1] if "key_indices" in tables else None
+        if listed is not None:
+            group = math.ceil(group / _LISTED_ROWS) * _LISTED_ROWS
         all_rows = q.shape[:-2].numel() * group
         if max(all_rows, capacity) >= MOST_ROWS:
             raise ValueError(
@@ -65,8 +76,8 @@ class Serving:
                 f"both must be under {MOST_ROWS}"
             )
         is_known = not tables.keys() & {"cu_seqlens_q", "seqused_q"}
-        queries = q.shape[-3] * group, all_rows, is_known
-        return Serving(pages, page_size, capacity, batch, k.shape[-2], *queries, num_splits != 1)
+        queries = q.shape[-3] * group, all_rows, is_known, num_splits != 1
+        return Serving(pages, page_size, capacity, batch, k.shape[-2], *queries, listed)
 
 
 def has_odd_pages(k: Meta, tables: dict[str, Meta]) -> bool:
@@ -85,7 +96,7 @@ def layout(call: Serving, spec: Spec, sm_count: int) -> Layout:
 def _is_short(call: Serving, sm_count: int) -> bool:
     """Whether no tile can be so long, beside an SM's other work, that splitting it would pay."""
     least_tiles = call.sequences * call.heads_kv // sm_count
-    return call.capacity <= _MERGE_KEYS + least_tiles * _LEAST_KEYS
+    return call.keys <= _MERGE_KEYS + least_tiles * _LEAST_KEYS
 
 
 def for_tiles(call: Serving, spec: Spec, tile_q: int, tile_k: int, ctas: int) -> Layout:
@@ -99,7 +110,7 @@ def for_tiles(call: Serving, spec: Spec, tile_q: int, tile_k: int, ctas: int) ->
     kept_rows = tile_q if is_invariant or has_teams else 0
     slot_rows, row_floats = min(call.rows, tile_q), spec.head_dim_v + PARTIAL_STATE
     most_tiles = call.heads_kv * (call.sequences + call.all_rows // tile_q)
-    most_units = most_tiles * math.ceil(call.capacity / unit)
+    most_units = most_tiles * math.ceil(call.keys / unit)
     longest_line, later_slots = _NO_LIMIT, ctas
     if is_invariant:  # any unit on the line may need a slot
         fitting = _MOST_INVARIANT_BYTES // (4 * row_floats * slot_rows)

@@ -61,6 +61,8 @@ def check(q: Meta, k: Meta, v: Meta, tables: dict[str, Meta]) -> int:
             f"sink must hold a float for each of {heads} heads, "
             f"but is {sink.dtype} of shape {tuple(sink.shape)}"
         )
+    if lists := tables.get("key_indices"):
+        _check_lists(lists, (*q.shape[:-2], heads_kv))
     for name in sorted(tables.keys() & DESCALES):
         shape, dtype, _ = tables[name]
         if (shape.numel() != 1 and shape != (batch, heads_kv)) or not dtype.is_floating_point:
@@ -69,6 +71,16 @@ def check(q: Meta, k: Meta, v: Meta, tables: dict[str, Meta]) -> int:
                 f"({batch}, {heads_kv}), but is {dtype} of shape {tuple(shape)}"
             )
     return batch
+
+
+def _check_lists(lists: Meta, front: tuple[int, ...]) -> None:
+    if lists.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"key_indices must be of int32 or int64, not {lists.dtype}")
+    if lists.shape[:-1] != front:
+        raise ValueError(
+            f"key_indices has shape {tuple(lists.shape)}, not ({', '.join(map(str, front))}, k): "
+            "it is q's rows, then the KV heads, then the list"
+        )
 
 
 def check_captured(

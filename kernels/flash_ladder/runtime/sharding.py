@@ -94,12 +94,13 @@ def _cuts(q: Any, k: Any, others: list[Any], rest: Sequence[Any]) -> list[Cut]:
     ]
     if tables.cu_seqlens_q is tables.cu_seqlens_k is tables.page_table is None:
         by_sequence: dict[str, Placement] = dict.fromkeys(
-            ("seqused_q", "seqused_k", "seed", *descales), Shard(0)
+            ("seqused_q", "seqused_k", "key_indices", "seed", *descales), Shard(0)
         )
         cuts.append(Cut(Shard(0), Shard(0), Shard(0), Partial(), by_sequence))
     if _keeps_groups_whole(q, k, [each for each in others if each is not None]):
         by_head: dict[str, Placement] = {
             "sink": Shard(0),
+            "key_indices": Shard(q.ndim - 2),
             **dict.fromkeys(("seed", *descales), Shard(1)),
         }
         cuts.append(Cut(Shard(q.ndim - 2), Shard(k.ndim - 2), Shard(q.ndim - 3), Shard(0), by_head))

@@ -85,11 +85,12 @@ def find(
     try:
         if (q.data_ptr() | k.data_ptr() | v.data_ptr()) & 15 or internals.is_capturing():
             return None, None
+        is_latent = k.data_ptr() == v.data_ptr()
         key = (
             (q.shape, q.stride(), q.dtype, q.get_device()),
             (k.shape, k.stride(), k.dtype, k.get_device()),
             (v.shape, v.stride(), v.dtype, v.get_device()),
-            (device, internals.current_stream(device), stage, backward),
+            (device, internals.current_stream(device), stage, backward, is_latent),
             *(given.items() if is_plain else _described(given)),
         )
         return key, _known.get(key)

@@ -8,7 +8,7 @@ splits in the same way on the same card, and dK and dV always get the same bits.
 import functools
 import math
 
-from flash_ladder import cards
+from flash_ladder import cards, ladder
 from flash_ladder.abi import BackwardScalars, Spec
 from flash_ladder.compiling import loader
 from flash_ladder.runtime.sizes import H100_SMS, Sizes
@@ -39,7 +39,10 @@ def tiles_and_ctas(spec: Spec, sm_count: int) -> tuple[int, int, int]:
     facts = facts_of(spec)
     # Registers allow at most two CTAs of a backward, or of a serving stage, on an SM.
     per_sm = max(min(cards.shared_limit(spec.arch) // facts["shared_bytes"], 2), 1)
-    return facts["tile_q"], facts["tile_k"], sm_count * per_sm
+    ctas = sm_count * per_sm
+    if ladder.STAGES[spec.kernel].accepts.leaves:  # these take all the registers, and may pair up
+        ctas = sm_count // (2 if "paired" in spec.traits else 1)
+    return facts["tile_q"], facts["tile_k"], ctas
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from flash_ladder import cards
 from flash_ladder.abi import Spec
 from flash_ladder.common.config import Config
 
@@ -25,6 +26,15 @@ def widened(spec: Spec) -> Config:
     cfg = replace(e4m3(spec), rescale_threshold=3, lift=11)
     tile_k = 32 if max(cfg.width, cfg.width_v) <= 128 else 16
     return replace(cfg, tile_k=tile_k, slots=8)
+
+
+def wide(spec: Spec) -> Config:
+    """The tiles of `sm120_fwd_wide`, which takes all the shared memory that the card has."""
+    limit = cards.shared_limit(spec.arch)
+    cfg = Config(spec, tile_q=32, tile_k=32 if limit > 200 * 1024 else 16, rescale_threshold=8)
+    key_bytes = 2 * (cfg.width + cfg.width_v * (not cfg.has("latent")))
+    room = limit - 3 * 1024 - 2 * 4 * 4 * cfg.tile_q * cfg.tile_k  # less the warps' parts of S
+    return replace(cfg, slots=min(room // (cfg.tile_k * key_bytes), 8))
 
 
 def _e4m3_key_bytes(cfg: Config) -> int:

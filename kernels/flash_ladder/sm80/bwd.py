@@ -22,9 +22,9 @@ from flash_ladder.common.problem import Backward, Statistics
 from flash_ladder.common.scheduler import KeyTile, LptScheduler, Tiling
 from flash_ladder.features import split_q
 from flash_ladder.hardware import copy, fragments, mma, smem
+from flash_ladder.hardware.loads import Loader
 from flash_ladder.hardware.smem import rows_of, transposed
 from flash_ladder.sm80 import backward
-from flash_ladder.sm80.loads import Loader
 
 
 @cute.jit

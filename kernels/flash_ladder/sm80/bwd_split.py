@@ -16,9 +16,9 @@ from flash_ladder.common.config import Config
 from flash_ladder.common.problem import Backward
 from flash_ladder.common.scheduler import LptScheduler, QueryTile, Tiling
 from flash_ladder.hardware import copy, fragments, mma, smem
+from flash_ladder.hardware.loads import Loader
 from flash_ladder.hardware.smem import rows_of, transposed
 from flash_ladder.sm80 import bwd, forward, tiles
-from flash_ladder.sm80.loads import Loader
 
 
 @cute.jit

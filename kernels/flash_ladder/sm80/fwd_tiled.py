@@ -20,9 +20,9 @@ from flash_ladder.common.problem import Forward
 from flash_ladder.common.scheduler import LinearScheduler, QueryTile, Tiling
 from flash_ladder.common.softmax import Softmax
 from flash_ladder.hardware import copy, fragments, mma
+from flash_ladder.hardware.loads import Loader
 from flash_ladder.hardware.smem import rows_of, transposed
 from flash_ladder.sm80 import forward
-from flash_ladder.sm80.loads import Loader
 
 
 @cute.jit

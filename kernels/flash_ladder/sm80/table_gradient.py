@@ -34,10 +34,10 @@ from flash_ladder.common.softmax import Scores
 from flash_ladder.features.score_mod import Mods
 from flash_ladder.hardware import copy, fragments, mma, smem
 from flash_ladder.hardware.fragments import WARP_ROWS
+from flash_ladder.hardware.loads import Loader
 from flash_ladder.hardware.scalars import divide, global_array, quotient, select
 from flash_ladder.hardware.smem import rows_of
 from flash_ladder.sm80 import forward
-from flash_ladder.sm80.loads import Loader
 
 KEYS = 32  # at a time: the sum and the entries leave registers for no more of S and dP
 

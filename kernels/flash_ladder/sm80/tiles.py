@@ -57,3 +57,8 @@ def dQ_alone(spec: Spec) -> Config:
     """For `sm80_bwd_split`'s second kernel, which holds one tile each of Q, dO, K and V."""
     cfg = Config(spec, tile_q=64, tile_k=64, pad_to=32)
     return cfg if cfg.width + cfg.width_v <= 256 and not spec.mods else replace(cfg, tile_k=32)
+
+
+def wide_backward(spec: Spec) -> Config:
+    """The same for all three sweeps of `sm80_bwd_wide`."""
+    return Config(spec, tile_q=32 if spec.head_dim > 512 or spec.mods else 64, tile_k=64)

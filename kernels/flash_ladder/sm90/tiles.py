@@ -85,3 +85,26 @@ def backward_split(spec: Spec) -> Config:
         tile_k=64,
         resident_in_registers=widest <= 128 or (is_plain and cfg.width + cfg.width_v <= 320),
     )
+
+
+def _wide(spec: Spec) -> Config:
+    """Steps of 32 keys keep S small, which leaves the score warpgroup's registers to Q."""
+    is_crowded = spec.mods or "softcap" in spec.traits
+    held = 256 if is_crowded else 384
+    return Config(spec, tile_q=64, tile_k=32, rescale_threshold=8, resident_columns=held)
+
+
+def wide_forward(spec: Spec) -> Config:
+    """The room that Q and P leave goes to K and V, or with an e4m3 cache to its bytes."""
+    cfg = replace(_wide(spec), tile_q=128 if "paired" in spec.traits else 64)
+    widths = [cfg.width] if cfg.has("latent") else [cfg.width, cfg.width_v]
+    room = (212 * 1024 - 128 * max(cfg.width - cfg.resident_columns, 0)) // (2 * cfg.tile_k)
+    if cfg.has("e4m3"):
+        room -= sum(widths) * (3 if cfg.has("latent") else 2)
+        widths = [-(-width // 128) * 64 for width in widths]
+    return replace(cfg, slots=min(room // sum(widths), 8))
+
+
+def wide_backward(spec: Spec) -> Config:
+    """A cluster keeps 128 rows. `bwd_wide.Budget` works out each sweep's slots."""
+    return replace(_wide(spec), tile_q=32, tile_k=128)

@@ -45,7 +45,8 @@ def measure(workload: Workload, stages: Sequence[ladder.Stage], seed: int = 0) -
         everyone |= {p.name: contender(p, inputs) for p in parents if workload.accepted_by(p)}
     everyone |= peers.contenders(workload, inputs, backward)
     coarser = {stage.name for stage in stages if stage.rounds_P_to_e4m3}  # parity checks these
-    peers.check_agreement(workload.name, {n: c for n, c in everyone.items() if n not in coarser})
+    checked = {name: each for name, each in everyone.items() if name not in coarser}
+    peers.check_agreement(workload.name, checked, drops="dropout" in workload.options)
     return timing.median_ms({name: contender.run for name, contender in everyone.items()})
 
 
@@ -120,7 +121,7 @@ def main(args: argparse.Namespace) -> int:
     files = {file_of(grid.group_of(case.name)) for case in chosen}
     if args.record and chosen != [c for c in grid.GRID if file_of(grid.group_of(c.name)) in files]:
         raise ValueError(
-            "--record takes all of the models' cases, of those with mods, or of the others: "
+            "--record takes all the cases of a file of results, or none of them: "
             f"--only {args.only!r} picks just some"
         )
     errors = Console(stderr=True)
@@ -148,11 +149,15 @@ def file_of(group: str) -> str:
     """The file of results that holds that group of cases."""
     if group in grid.MOD_GROUPS:
         return results.MODS
+    if group in grid.WIDE_GROUPS:
+        return results.WIDE
+    if group == "options":
+        return results.OPTIONS
     return results.MODELS if group in grid.MODEL_GROUPS else results.SPEED
 
 
 def save(folder: Path, stages: Sequence[ladder.Stage], by_case: dict[str, Rates]) -> None:
-    for file in (results.SPEED, results.MODELS, results.MODS):
+    for file in results.SPEEDS:
         its = {name: r for name, r in by_case.items() if file_of(grid.group_of(name)) == file}
         records = {stage: _record(stage, its) for stage in stages}
         if timed := {stage: record for stage, record in records.items() if record["tflops"]}:

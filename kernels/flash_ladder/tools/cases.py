@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from flash_ladder import cards, ladder
-from flash_ladder.tools import modded, training_cases
+from flash_ladder.tools import modded, training_cases, wide_cases
 from flash_ladder.tools.parity_case import ParityCase
 from flash_oracle import conformance
 from flash_oracle.conformance import Case
@@ -29,8 +29,6 @@ MASKS: dict[str, dict[str, Any]] = {
     "causal": {"causal": True},
     "top_left": {"causal": True, "align": "top_left"},
 }
-
-_ORACLE_ONLY = {"dim", "key_indices", "latent"}  # of the conformance suite's extensions
 
 _GQA = Case(300, 300, batch=2, heads=4, group=2)
 _PEAKED = replace(_GQA, inputs="peaked")
@@ -369,8 +367,7 @@ def _all_e4m3() -> Cases:
 
 
 def _from_the_oracle(cases: Iterable[Case], dtype: torch.dtype, prefix: str = "") -> Cases:
-    taken = (case for case in cases if not _ORACLE_ONLY.intersection(case.extensions))
-    return (ParityCase(prefix + case.name, case, dtype) for case in taken)
+    return (ParityCase(prefix + case.name, case, dtype) for case in cases)
 
 
 CONFORMANCE = (
@@ -395,6 +392,7 @@ FOR_KERNELS = (
     *_varlen_groups(),
     *_mods(),
     *training_cases.CASES,
+    *wide_cases.CASES,
     *_all_e4m3(),
 )
 CASES = (*FOR_KERNELS, *CONFORMANCE)

@@ -18,13 +18,13 @@ def module_name() -> str | None:
     return next(filter(importlib.util.find_spec, _MODULES), None)
 
 
-def contender(inputs: Inputs) -> Contender | None:
+def contender(inputs: Inputs, latent: bool = False) -> Contender | None:
     """FlashAttention-3 on these inputs, or None if it is not here or cannot take them."""
     name, options = module_name(), dict(inputs.options)
     options.pop("deterministic", None)  # as every forward is
     on_hopper = name and torch.cuda.get_device_capability() == (9, 0)
     dims = inputs.q.shape[-1], inputs.v.shape[-1]
-    has_dims = dims == (192, 128) or (dims[0] == dims[1] and dims[0] % 8 == 0)
+    has_dims = latent or dims == (192, 128) or (dims[0] == dims[1] and dims[0] % 8 == 0)
     if not (name and on_hopper and has_dims and options.keys() <= _IN_EVERY_BUILD):
         return None
     theirs = importlib.import_module(name)
@@ -34,7 +34,10 @@ def contender(inputs: Inputs) -> Contender | None:
         attend = theirs.flash_attn_varlen_func
     else:
         attend = theirs.flash_attn_func
-    call = functools.partial(attend, *(each.detach() for each in inputs.qkv), **options)
+    q, k, v = (each.detach() for each in inputs.qkv)
+    if latent:
+        (options["qv"], q), (v, k) = (each.tensor_split([dims[1]], dim=-1) for each in (q, k))
+    call = functools.partial(attend, q, k, v, **options)
     try:
         return Contender(call, (call(),))
     except RuntimeError as error:

@@ -27,7 +27,7 @@ def contender(workload: Workload, inputs: Inputs, is_backward: bool) -> Contende
     """FlashAttention-4 on these inputs, or None if it is not here or cannot take them."""
     names = ("dq", "dk", "dv") if is_backward else ("out",)
     on_hopper = torch.cuda.get_device_capability() == (9, 0)
-    if not (version() and on_hopper and workload.mask.bottom_right):
+    if not (version() and on_hopper and workload.mask.bottom_right) or "dropout" in inputs.options:
         return None
     call = (
         functools.partial(backward, inputs, forward(inputs))

@@ -23,6 +23,8 @@ MODEL_GROUPS = ("train", "same_bits", "serve")
 """Real models' shapes. Their figures are recorded in a file of their own."""
 MOD_GROUPS = ("alibi", "documents")
 """Likewise, since their one peer is FlexAttention."""
+WIDE_GROUPS = ("latent", "latent_e4m3", "wide", "sparse")
+"""Likewise, since only the stages for wide heads and for `key_indices` take them."""
 
 
 def _case(
@@ -168,6 +170,38 @@ _SERVED = (
 )
 """One layer's attention in a step of a server."""
 
+
+def _option(name: str, *model: Any, **options: Any) -> Workload:
+    return replace(_model(name, *model, **options), name=f"options-{name}")
+
+
+_OPTIONS = (
+    _option("bert-dropout", 32, 512, (12, 12), 64, "full", dropout=0.1),
+    _option("gpt-dropout", 4, 4096, (16, 16), 128, "causal", dropout=0.1),
+    replace(_option("t5-bias", 16, 1024, (16, 16), 64, "full"), mods=modded.learned_bias),
+    replace(_option("pair-bias", 128, 384, (8, 8), 32, "full"), mods=modded.learned_bias),
+)
+"""Dropout, and a bias that the batch shares and that gets a gradient."""
+
+
+def _latent(name: str, queries: int, keys: tuple[int, ...], heads: int) -> Workload:
+    case = _served(name, queries, keys, (heads, 1), 576, 64)
+    return replace(case, name=f"latent-{name}", head_dim_v=512, latent=True)
+
+
+_LATENT = (
+    _latent("128-heads", 1, (4096,) * 128, 128),
+    _latent("two-queries", 2, (8192,) * 64, 128),
+    _latent("16-heads", 1, _CHAT, 16),
+)
+_WIDE = (
+    *_LATENT,
+    *(_variant("latent_e4m3", case, e4m3=True) for case in _LATENT),
+    replace(_model("", 1, 8192, (16, 2), 512, "causal"), name="wide-gemma4"),
+    replace(_model("", 2, 4096, (1, 1), 512, "full"), name="wide-vae"),
+    Workload("sparse-top-2048", 1, 2048, 16384, 128, 1, 576, 512, latent=True, top_k=2048),
+)
+
 GRID = (
     *_DENSE.values(),
     _case("gqa", 2, (8192, 8192), (32, 8), 128, "causal"),
@@ -190,6 +224,8 @@ GRID = (
         for dim, mask in itertools.product((128, 256), ("full", "causal"))
     ),
     *(_variant("decode_e4m3", case, e4m3=True) for case in _DECODE),
+    *_OPTIONS,
+    *_WIDE,
 )
 
 
@@ -203,6 +239,10 @@ def group_of(name: str) -> str:
 
 def groups_for(stage: ladder.Stage) -> tuple[str, ...]:
     """Those that a stage was written for."""
+    if "key_indices" in stage.accepts.options:
+        return ("sparse",)
+    if stage.accepts.leaves:
+        return ("latent_e4m3",) if stage.accepts.e4m3_cache else ("wide",)
     if stage.serves:
         return ("decode_e4m3",) if stage.accepts.e4m3_cache else ("decode",)
     if stage.dq is ladder.DQ.SUMMED_IN_ORDER:
@@ -216,7 +256,9 @@ def is_model(case: Workload) -> bool:
 
 def is_timed_on(stage: ladder.Stage, case: Workload) -> bool:
     """Serving stages get only paged cases, and training's shapes go to top or same-bits stages."""
-    if stage.serves and not case.page_size:
+    if stage.serves and not (case.page_size or stage.accepts.leaves):
+        return False
+    if group_of(case.name) == "options" and not stage.top:
         return False
     if group_of(case.name) == "serve":
         return stage.serves and case.accepted_by(stage)

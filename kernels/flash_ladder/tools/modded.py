@@ -3,6 +3,7 @@
 Each function gives the options for a workload's sizes.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,12 @@ def bias_and_prefix(w: Workload, device: torch.device) -> Options:
     bias = torch.arange(w.heads * 81.0, device=device).view(w.heads, 81).sin()
     lengths = 130 * torch.arange(w.batch, device=device)
     return {"score_mod": mods.relative_bias(bias), "mask_mod": mods.prefix_lm(lengths)}
+
+
+def learned_bias(w: Workload, device: torch.device) -> Options:
+    sizes = 1, w.heads, w.seqlen_q, w.seqlen_k
+    bias = torch.arange(float(math.prod(sizes)), device=device).view(sizes).sin()
+    return {"bias": bias.to(w.dtype).requires_grad_()}
 
 
 def mask_as_bias(bias: float) -> Callable[[Workload, torch.device], Options]:

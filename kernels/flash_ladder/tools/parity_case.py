@@ -14,6 +14,7 @@ from flash_ladder.abi import Spec
 from flash_ladder.tools.workload import Inputs, Workload
 from flash_oracle.conformance import Case, storage
 from flash_oracle.conformance.biases import BIASES
+from flash_oracle.conformance.lists import LISTS
 from flash_oracle.conformance.mods import LEARNED_MODS
 from flash_oracle.conformance.recipe import STORAGE
 from flash_oracle.precision import E4M3
@@ -89,6 +90,8 @@ class ParityCase:
             page_size=case.page_size if case.layout.endswith("paged") else None,
             e4m3=case.e4m3_cache or self.dtype == E4M3,
             v_by_key=case.view == "v_by_key",
+            latent=case.latent,
+            top_k=_places(case),
             mods=self.mods or self._named_mods,
             documents=self.documents,
         )
@@ -112,6 +115,13 @@ class ParityCase:
         if case.learned is not None:
             options["score_mod"] = LEARNED_MODS[case.learned](table, shape)
         return options
+
+
+def _places(case: Case) -> int:
+    """The length of the recipe's lists of keys, or 0."""
+    if case.key_indices is None:
+        return 0
+    return LISTS[case.key_indices](1, 1, 1, torch.Generator("cpu")).shape[-1]
 
 
 def _stored(case: Case, side: str) -> tuple[int, dict[str, list[int]]]:

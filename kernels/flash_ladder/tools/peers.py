@@ -22,18 +22,23 @@ NAMES = {
     "fa2": "FlashAttention-2",
 }
 
-ALL_NAMES = NAMES | {"flex": "FlexAttention"}
+ALL_NAMES = NAMES | {"efficient": "SDPA, efficient", "flex": "FlexAttention"}
 
 BACK_ENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "fa2": SDPBackend.FLASH_ATTENTION}
 
 
 def contenders(workload: Workload, inputs: Inputs, backward: bool) -> dict[str, Contender]:
     """The peers that are on this machine and take this call, which is in 16 bits."""
-    if workload.options.keys() & KERNELS_ONLY:
+    if workload.options.keys() & KERNELS_ONLY or workload.top_k:
         return {}
-    if workload.mods:
+    if workload.mods and "bias" not in inputs.options:
         return {"flex": Contender.of(_flex(workload, inputs), inputs, backward)}
     inputs = _unpaged(inputs)
+    if workload.latent:
+        theirs = None if backward else fa3.contender(inputs, latent=True)
+        return {"fa3": theirs} if theirs else {}
+    if "bias" in inputs.options or workload.head_dim > 256:
+        return {"efficient": Contender.of(functools.partial(_efficient, inputs), inputs, backward)}
     found = {"fa4": fa4.contender(workload, inputs, backward)}
     found["fa3"] = None if backward else fa3.contender(inputs)
     if plain := _for_sdpa(workload, inputs):
@@ -46,6 +51,13 @@ def contenders(workload: Workload, inputs: Inputs, backward: bool) -> dict[str, 
                 if "No available kernel" not in str(error):
                     raise
     return {name: contender for name, contender in found.items() if contender}
+
+
+def _efficient(inputs: Inputs, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """SDPA's one fused back end for wide heads, or for a bias's gradient. It lacks GQA."""
+    if (group := q.shape[2] // k.shape[2]) > 1:
+        k, v = (each.repeat_interleave(group, dim=2) for each in (k, v))
+    return sdpa(SDPBackend.EFFICIENT_ATTENTION, inputs.options, q, k, v)
 
 
 def _flex(workload: Workload, inputs: Inputs) -> Callable[..., Tensor]:
@@ -76,7 +88,7 @@ def _for_sdpa(workload: Workload, inputs: Inputs) -> Inputs | None:
         if q.shape[1] > 1:
             return None
         del options["causal"]  # one query sees every key
-    is_plain = options.keys() <= {"causal", "align", "scale"}
+    is_plain = options.keys() <= {"causal", "align", "scale", "dropout"}
     return replace(inputs, k=k, v=v, options=options) if is_plain else None
 
 
@@ -92,16 +104,20 @@ def _unpaged(inputs: Inputs) -> Inputs:
 def sdpa(back_end: SDPBackend, options: dict[str, Any], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
     causal, scale = bool(options.get("causal")), options.get("scale")
+    bias, dropout = options.get("bias"), options.get("dropout", 0.0)
     with sdpa_kernel(back_end):
-        out = scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
+        out = scaled_dot_product_attention(
+            q, k, v, bias, dropout, causal, scale=scale, enable_gqa=q.shape[1] > k.shape[1]
+        )
     return out.transpose(1, 2)
 
 
-def check_agreement(case: str, everyone: dict[str, Contender]) -> None:
-    """A fast wrong answer must not get a figure."""
+def check_agreement(case: str, everyone: dict[str, Contender], drops: bool = False) -> None:
+    """A fast wrong answer must not get a figure. With dropout, only the norms can agree."""
     for name, contender in list(everyone.items())[1:]:
         first, expected = next(iter(everyone.items()))
         for ours, theirs in zip(expected.results, contender.results, strict=True):
-            error = torch.dist(ours.float(), theirs.float())
+            pair = (each.float().norm() if drops else each.float() for each in (ours, theirs))
+            error = torch.dist(*pair)
             if not error <= 1e-2 * theirs.float().norm():
                 raise RuntimeError(f"{first} and {name} disagree on {case}")

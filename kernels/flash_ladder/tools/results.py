@@ -11,6 +11,8 @@ from flash_ladder.tools import machine
 VERSION = 1
 PARITY, PROOFS = "parity.json", "proofs.json"
 SPEED, MODELS, MODS = "speed.json", "models.json", "mods.json"
+OPTIONS, WIDE = "options.json", "wide.json"
+SPEEDS = SPEED, MODELS, MODS, OPTIONS, WIDE
 
 Record = dict[str, Any]
 

@@ -17,7 +17,7 @@ from flash_ladder.compiling import cache, loader
 from flash_ladder.errors import KernelUnavailableError, UnsupportedError
 from flash_ladder.tools import bench, evidence, inspection, machine, parity, prove, run_display
 from flash_ladder.tools.experiments.trial import Trial
-from flash_ladder.tools.workload import Workload
+from flash_ladder.tools.workload import Workload, usual_for
 
 VERSION = 1
 
@@ -65,7 +65,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     problem.add_argument("--seqlen-q", type=_at_least(1), help="default: --seqlen")
     problem.add_argument("--seqlen-k", type=_at_least(1), help="default: --seqlen")
     problem.add_argument("--heads-kv", type=_at_least(1), help="default: --heads")
-    problem.add_argument("--head-dim", "--dim", type=_at_least(1), help=f"default: {_HEAD_DIM}")
+    problem.add_argument(
+        "--head-dim",
+        "--dim",
+        type=_at_least(1),
+        help=f"default: {_HEAD_DIM}, or 512 for a wide stage",
+    )
     problem.add_argument("--head-dim-v", "--dim-v", type=_at_least(1), help="default: --head-dim")
     problem.add_argument(
         "--dtype", type=_dtype, default="bf16", help="bf16 or fp16, for a 16-bit Q"
@@ -76,6 +81,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     problem.add_argument("--scale", type=float)
     problem.add_argument("--softcap", type=float)
     problem.add_argument("--page-size", type=_at_least(1), help="put K and V in pages this long")
+    problem.add_argument("--latent", action="store_true", help="V is K's first --dim-v columns")
+    problem.add_argument("--top-k", type=_at_least(1), help="each query lists this many keys")
     problem.add_argument("--num-splits", type=_at_least(1))
     problem.add_argument("--quantize-q", action="store_true")
     problem.add_argument("--seed", type=int, default=0)
@@ -129,7 +136,7 @@ def main(args: argparse.Namespace) -> int:
         prove.choose([stage.name])  # refuse a stage that has no proofs before any work
     is_slow = stand_in or (obstacle and not _is_experiment(args))
     workload = replace(
-        _workload(args, _CPU_SHAPE if is_slow else _GPU_SHAPE),
+        _workload(args, (_CPU_SHAPE if is_slow else _GPU_SHAPE) | usual_for(stage)),
         dtype=torch.float8_e4m3fn if ladder.E4M3 in stage.accepts.dtypes else args.dtype,
         e4m3=stage.accepts.e4m3_cache,
     )
@@ -188,6 +195,8 @@ def _main_of_file(args: argparse.Namespace) -> int:
         raise ValueError("--set, --profile and --trace are for a stage, not a file")
     if args.page_size or args.num_splits or args.quantize_q:
         raise ValueError("--page-size, --num-splits and --quantize-q are for a stage, not a file")
+    if args.latent or args.top_k:
+        raise ValueError("--latent and --top-k are for a stage, not a file")
     if not cache.toolchain():
         raise KernelUnavailableError("a file needs the DSL: pip install 'flash-ladder[prove]'")
     from flash_ladder.tools import run_file  # it imports the DSL
@@ -217,6 +226,9 @@ def _workload(args: argparse.Namespace, defaults: dict[str, int]) -> Workload:
     options |= {"num_splits": args.num_splits, "quantize_q": args.quantize_q or None}
     if args.page_size and (args.seqlen_k or seqlen) % args.page_size:
         raise ValueError(f"{args.seqlen_k or seqlen} keys do not fill pages of {args.page_size}")
+    head_dim = args.head_dim or defaults.get("head_dim", _HEAD_DIM)
+    if args.latent and (args.head_dim_v or head_dim) >= head_dim:
+        raise ValueError("--latent needs a narrower V, as in --dim 576 --dim-v 512")
     return Workload(
         name="this problem",
         batch=batch,
@@ -224,10 +236,12 @@ def _workload(args: argparse.Namespace, defaults: dict[str, int]) -> Workload:
         seqlen_k=args.seqlen_k or seqlen,
         heads=heads,
         heads_kv=args.heads_kv or heads,
-        head_dim=args.head_dim or defaults.get("head_dim", _HEAD_DIM),
+        head_dim=head_dim,
         head_dim_v=args.head_dim_v,
         dtype=args.dtype,
         page_size=args.page_size,
+        latent=args.latent,
+        top_k=args.top_k or defaults.get("top_k", 0),
         options={name: value for name, value in options.items() if value is not None},
     )
 

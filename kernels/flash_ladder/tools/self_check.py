@@ -32,7 +32,7 @@ def workloads(spec: Spec) -> list[Workload]:
     options = {name: v for trait in spec.traits for name, v in by_trait.get(trait, {}).items()}
     dims, dtype = (spec.head_dim, spec.head_dim_v), getattr(torch, spec.dtype)
     full = Workload("full", 2, 333, 640, 4, 2, *dims, dtype, options, edit=peaked)
-    full = replace(full, e4m3="e4m3" in spec.traits)
+    full = replace(full, e4m3="e4m3" in spec.traits, latent="latent" in spec.traits)
     causal = replace(full, name="causal", options=options | {"causal": True})
     if not ladder.STAGES[spec.kernel].serves:
         return [full, causal]

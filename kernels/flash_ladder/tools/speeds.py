@@ -15,7 +15,7 @@ STALE = " (stale)"
 
 def own_speeds() -> dict[Stage, Record]:
     """Each stage's record of the cases that it was written for."""
-    files = {file: results.read(RESULTS / file) for file in (results.SPEED, results.MODELS)}
+    files = {file: results.read(RESULTS / file) for file in results.SPEEDS}
     found = {s: files[file_of(grid.groups_for(s)[0])].get(s.name) for s in ladder.STAGES.values()}
     return {stage: record for stage, record in found.items() if record}
 
@@ -38,7 +38,7 @@ def in_words() -> dict[Stage, str]:
 
 def in_own_unit(stage: Stage, tflops: float) -> str:
     unit = grid.unit_of(grid.first_for(stage).name)
-    return f"{tflops * unit:,.0f} {'GB/s' if stage.serves else 'TFLOP/s'}"
+    return f"{tflops * unit:,.0f} {'TFLOP/s' if unit == 1 else 'GB/s'}"
 
 
 def card(record: Record) -> str:

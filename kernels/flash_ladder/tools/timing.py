@@ -26,10 +26,12 @@ class Contender:
     ) -> "Contender":
         """A function that returns `out`, or else autograd's backward through it."""
         if not backward:
-            return Contender(functools.partial(attend, *inputs.qkv), (attend(*inputs.qkv),))
+            forward = torch.no_grad()(lambda: attend(*inputs.qkv))
+            return Contender(forward, (forward(),))
         q, k, v = (tensor.detach().requires_grad_() for tensor in inputs.qkv)
+        leaves = q, k, v, *([inputs.options["bias"]] if "bias" in inputs.options else [])
         run = functools.partial(
-            torch.autograd.grad, attend(q, k, v), (q, k, v), inputs.dout, retain_graph=True
+            torch.autograd.grad, attend(q, k, v), leaves, inputs.dout, retain_graph=True
         )
         return Contender(run, run())
 

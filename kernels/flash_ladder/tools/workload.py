@@ -43,6 +43,12 @@ class Inputs:
         """Those that the oracle takes."""
         return {name: value for name, value in self.options.items() if name not in KERNELS_ONLY}
 
+    def with_latent_v(self) -> "Inputs":
+        """The same, with K's first columns in V's place."""
+        descale = {"v_descale": self.options["k_descale"]} if "k_descale" in self.options else {}
+        v = self.k[..., : self.v.shape[-1]]
+        return dataclasses.replace(self, v=v, options=self.options | descale)
+
     def traced(self) -> "Inputs":
         """For the kernels alone, with the mods traced beforehand."""
         options = dict(self.options)
@@ -90,6 +96,10 @@ class Workload:
     """Changes the Gaussian, contiguous inputs into others."""
     v_by_key: bool = False
     """Whether an e4m3 V is contiguous along the sequence."""
+    latent: bool = False
+    """Whether V is a view of K's first columns."""
+    top_k: int = 0
+    """If not 0, each query lists that many keys, drawn from all of K's rows."""
     mods: "Callable[[Workload, torch.device], dict[str, Any]] | None" = None
     """Makes the options `score_mod`, `mask_mod`, `block_mask` and `bias`."""
     documents: tuple[int, ...] = ()
@@ -129,7 +139,18 @@ class Workload:
         inputs = self.edit(inputs) if self.edit else inputs
         if self.mods:
             inputs.options.update(self.mods(self, torch.device(device)))
-        return self._quantized(inputs, generator) if self.e4m3 else inputs
+        if self.top_k:
+            front = *rows_q, self.heads_kv
+            inputs.options["key_indices"] = self._lists(front, device, generator)
+        inputs = self._quantized(inputs, generator) if self.e4m3 else inputs
+        return inputs.with_latent_v() if self.latent else inputs
+
+    def _lists(self, front: tuple[int, ...], device: Any, generator: Any) -> Tensor:
+        if generator is None:
+            return torch.empty((*front, self.top_k), dtype=torch.int32, device=device)
+        scores = torch.rand((*front, self.seqlen_k), device=device, generator=generator)
+        chosen = scores.topk(min(self.top_k, self.seqlen_k)).indices.int()
+        return torch.nn.functional.pad(chosen, (0, self.top_k - chosen.shape[-1]), value=-1)
 
     def _quantized(self, inputs: Inputs, generator: torch.Generator | None) -> Inputs:
         """Any e4m3 values and descales will do. These keep NaN, and roughly the size."""
@@ -163,7 +184,8 @@ class Workload:
                 (tensor.float() * descale[:, None, :, None]).to(self.wide_dtype).contiguous()
             )
         twin = dataclasses.replace(self, dtype=self.wide_dtype, e4m3=False, v_by_key=False)
-        return twin, dataclasses.replace(inputs, **wide, options=options)
+        inputs = dataclasses.replace(inputs, **wide, options=options)
+        return twin, inputs.with_latent_v() if self.latent else inputs
 
     @property
     def dim_v(self) -> int:
@@ -212,6 +234,8 @@ class Workload:
         return self.options.get(f"seqused_{side}", whole)
 
     def _visible_pairs(self, seqlen_q: int, seqlen_k: int) -> int:
+        if self.top_k:
+            return seqlen_q * self.top_k
         mask = self.mask
         diagonal = torch.arange(seqlen_q) + (seqlen_k - seqlen_q) * mask.bottom_right
         first, last = (
@@ -219,6 +243,13 @@ class Workload:
             (diagonal + mask.right).clamp(max=seqlen_k - 1),
         )
         return int((last - first + 1).clamp(min=0).sum())
+
+
+def usual_for(stage: ladder.Stage) -> dict[str, Any]:
+    """The fields that make a plain workload the kind of call that a stage is for."""
+    if "key_indices" in stage.accepts.options:
+        return {"head_dim": 128, "top_k": 64}
+    return {"head_dim": 512 if stage.accepts.leaves else 128}
 
 
 def stage_argument(stage: ladder.Stage) -> str | tuple[str, str]:

@@ -29,8 +29,8 @@ from flash_ladder.compiling import compiler
 from flash_ladder.features import split_kv
 from flash_ladder.hardware import fragments, mbarrier, mma, semaphore, wgmma
 from flash_ladder.hardware.channel import Channel
+from flash_ladder.hardware.loads import Loader
 from flash_ladder.hardware.row_gather import GatherChannel
-from flash_ladder.sm80.loads import Loader
 from flash_ladder.sm90 import backward, forward
 from flash_ladder.sm90.dq_reduce import DQReduce
 

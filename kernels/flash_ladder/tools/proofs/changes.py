@@ -22,8 +22,8 @@ from flash_ladder.compiling import compiler
 from flash_ladder.features.score_mod import Mods
 from flash_ladder.features.split_kv import Cut
 from flash_ladder.hardware import fragments, mbarrier, row_gather, tma, warp_scan
+from flash_ladder.hardware.loads import Loader
 from flash_ladder.runtime import serving
-from flash_ladder.sm80.loads import Loader
 from flash_ladder.sm100 import tmem_map
 from flash_ladder.sm100.signals import Signal
 
