@@ -7,6 +7,7 @@ page sizes, and on cards with no TMA, the trait `gather` has `cp.async` fetch ea
 Either way the table is read one step ahead, so that the producer does not wait for it.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -119,12 +120,24 @@ class KeyRows:
 
 
 @cute.jit
-def produce(cfg: Config, problem: Serving, ring: TileRing, channel: Any, sets_pace: bool) -> None:
-    """A producer warp's loop, for a channel of K, of V, or of both."""
+def produce(
+    cfg: Config,
+    problem: Serving,
+    ring: TileRing,
+    channel: Any,
+    sets_pace: bool,
+    at_start: Callable[[SplitTile], None] | None = None,
+) -> None:
+    """A producer warp's loop, for a channel of K, of V, or of both.
+
+    `at_start` is anything more that it should do at the start of each work tile.
+    """
     t, n = Int32(0), Int32(0)
     while ring.wait(t):
         tile = ring.tile(t)
         entries = _look_up(cfg, problem, tile, Int32(0))
+        if cutlass.const_expr(at_start is not None):
+            at_start(tile)
         for step in cutlass.range(tile.keys.count, unroll=1):
             found = _locate(cfg, problem, tile, step, entries)
             entries = _look_up(cfg, problem, tile, cutlass.min(step + 1, tile.keys.count - 1))

@@ -277,6 +277,8 @@ def backward(
         call.launch(plan.backward, q, k, v, dout, statistics, accumulator, dq, dk, dv, *last)
         if call.scattered is not None:
             call.scattered.deliver(dk, dv)
+            if plan.varlen:  # again, since that overwrote the NaN of any bad sequence
+                call.check_seqlens(dk, dv, of_keys=True)
         if dtables is not None:
             _add_table_gradients(call, dout, statistics, dtables)
     if dq is None:

@@ -47,7 +47,9 @@ def configure(spec: Spec) -> Config:
     largest = Config(spec, tile_q=128, tile_k=128, pad_to=32)
     columns = largest.width + largest.width_v
     largest = replace(largest, resident_in_registers=columns <= 128)
-    shapes = [(128, 128)] * (columns <= 128) + [(128, 64), (64, 64), (64, 32), (32, 32), (16, 32)]
+    only_adds = spec.program.results.keys() == {"score", "slope"} and spec.program.bias is not None
+    has_registers = columns <= 128 and only_adds and not spec.traits
+    shapes = [(128, 128)] * has_registers + [(128, 64), (64, 64), (64, 32), (32, 32), (16, 32)]
     room = cards.shared_limit(spec.arch) // largest.slots - 1024  # less that of the statistics
     tile_q, tile_k = next(shape for shape in shapes if 2 * sum(shape) * columns <= room)
     return replace(largest, tile_q=tile_q, tile_k=tile_k)

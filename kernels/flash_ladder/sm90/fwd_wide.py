@@ -102,16 +102,19 @@ def open_ring(cfg: Config, problem: Serving) -> TileRing:
 @cute.jit
 def load(cfg: Config, shared: Shared) -> None:
     """The producer warps that do not schedule."""
-    problem = shared.tiles.problem
     if wide.warp() == 1:
-        kv_cache.produce(cfg, problem, shared.tiles, shared.K, sets_pace=True)
-    elif wide.warp() == 2:
-        t = Int32(0)
-        while shared.tiles.wait(t):
-            shared.tiles.tile(t).prefetch_queries(problem, wgmma.ROWS * cluster.rank(), wgmma.ROWS)
-            t += 1
-    elif cutlass.const_expr(not cfg.has("latent")):
-        kv_cache.produce(cfg, problem, shared.tiles, shared.V, sets_pace=False)
+        load_keys(cfg, shared.tiles, shared.K)
+    elif not cfg.has("latent") and wide.warp() == 2:
+        kv_cache.produce(cfg, shared.tiles.problem, shared.tiles, shared.V, sets_pace=False)
+
+
+def load_keys(cfg: Config, ring: TileRing, channel: Channel) -> None:
+    """This warp runs a few steps ahead of the score warps, so it also brings their Q into L2."""
+
+    def prefetch(tile: SplitTile) -> None:
+        tile.prefetch_queries(ring.problem, wgmma.ROWS * cluster.rank(), wgmma.ROWS)
+
+    kv_cache.produce(cfg, ring.problem, ring, channel, sets_pace=True, at_start=prefetch)
 
 
 @cute.jit

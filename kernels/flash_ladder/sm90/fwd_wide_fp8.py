@@ -57,7 +57,7 @@ def open_widened(cfg: Config, which: int, readers: int) -> StoreChannel:
 @cute.jit
 def load(cfg: Config, shared: Shared, narrow: Channel) -> None:
     if wide.warp() == 1:
-        kv_cache.produce(cfg, shared.tiles.problem, shared.tiles, narrow, sets_pace=True)
+        fwd_wide.load_keys(cfg, shared.tiles, narrow)
     else:
         t, n = Int32(0), Int32(0)
         while shared.tiles.wait(t):
