@@ -43,6 +43,7 @@ nav:
           - 16_fp8.ipynb
           - 17_sm90_fp8.ipynb
       - 18_profiling.ipynb
+      - 19_wide_heads.ipynb
       - exercises/index.md
   - The manual:
       - manual/install.md

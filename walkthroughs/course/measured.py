@@ -161,6 +161,21 @@ def serving(names: Sequence[str], *stages: str, invariant: bool = False) -> Text
     return replace(table(["Batch", *header, "Best peer"], rows, caption), quoted=True)
 
 
+def wide(*stages: str) -> Text:
+    """The last stage's recorded cases, beside the other stages and the best peer of its run."""
+    records, last = results.read(RESULTS / results.WIDE), stages[-1]
+    if last not in records:
+        return Text(f"*No speed of `{last}` has been recorded.*", quoted=True)
+    timed, rows = [stage for stage in stages if stage in records], []
+    for case, rates in records[last]["tflops"].items():
+        figures = [rates.get(s) or records[s]["tflops"].get(case, {}).get(s) for s in timed]
+        figures.append(rates.get(best_peer(rates)))
+        rows.append([f"`{case}`", *(f"{figure:,.0f}" if figure else "" for figure in figures)])
+    header = ["Case", *(heading(stage, records[stage]) for stage in timed), "Best peer"]
+    caption = f"*TFLOP/s, recorded on an {card(records[last])}. An empty cell was not timed.*"
+    return replace(table(header, rows, caption), quoted=True)
+
+
 def heading(stage: str, record: Record) -> str:
     return f"`{stage}`{staleness(ladder.find(stage), record)}"
 
