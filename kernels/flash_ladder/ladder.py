@@ -37,6 +37,8 @@ class Needs:
     """Whether few key tiles add to each tile of dQ. It is False if the caller names a backward."""
     bias_tiles: bool = False
     """Whether `score_mod` only adds a bias that a stage could load in tiles (`features.bias`)."""
+    reads_by_pair: bool = False
+    """Whether a mod reads a tensor at an index that depends on both the query and the key."""
     few_rows: bool = False
     """Whether each KV head has only a few rows of queries. False if the caller names a forward."""
 
@@ -279,6 +281,8 @@ def _lacks_registers(needs: Needs) -> str | None:
         return "this head dim"
     if needs.head_dim <= 64 and needs.runs_mods:
         return "mods at this head dim"
+    if needs.reads_by_pair and not needs.bias_tiles:
+        return "a mod that reads a tensor for each pair"
     return "a softcap, or a score_mod that does more than add," if needs.sloped else None
 
 

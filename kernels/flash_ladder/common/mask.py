@@ -5,7 +5,7 @@ key. The band's edges are run-time numbers, so one compiled kernel serves all th
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import cutlass
 from cutlass import Float32, Int32, cute
@@ -46,6 +46,13 @@ class Mask:
     columns: Int32
     rows: Int32 | None = None
     """If given, rows from this one on see nothing. Else their results are just never stored."""
+    floor: Int32 | None = field(default=None, repr=False, kw_only=True)  # reprs name the kernel
+    """If given, a mod hides the columns before this one from every row."""
+
+    @property
+    def first_seen(self) -> Int32:
+        """The first column that any row sees. A server may have freed the pages before it."""
+        return self.low if self.floor is None else cutlass.max(self.low, self.floor)
 
     def transposed(self, rows: Int32) -> "Mask":
         return Mask(-self.high, -self.low, columns=rows, rows=self.columns)
@@ -111,8 +118,11 @@ class Window:
     right: Int32
     bottom_right: Int32
     """1 if the diagonal ends at the last query and the last key, 0 if it starts at the first."""
+    chunk: cutlass.Constexpr[int] = field(default=0, repr=False)
+    """The size of the chunks that a mod keeps each query within, or 0."""
 
     def over(self, seqlen_q: Int32, seqlen_k: Int32) -> Mask:
         """The mask of one sequence that has these lengths."""
         diagonal = (seqlen_k - seqlen_q) * self.bottom_right
-        return Mask(diagonal - self.left, diagonal + self.right, seqlen_k)
+        floor = cutlass.max(diagonal, 0) // self.chunk * self.chunk if self.chunk else None
+        return Mask(diagonal - self.left, diagonal + self.right, seqlen_k, floor=floor)

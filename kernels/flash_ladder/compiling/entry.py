@@ -257,7 +257,8 @@ def shape_of(cfg: Config, scalars: Scalars, Q: cute.Tensor, K: cute.Tensor) -> S
 
     queries = seqlens(Q, scalars.cu_seqlens_q, scalars.seqused_q)
     keys = queries if K is Q else seqlens(K, scalars.cu_seqlens_k, scalars.seqused_k)
-    window, log = by_name(Window, scalars), ErrorLog(scalars.error_log)
+    window = by_name(Window, scalars, chunk=cfg.spec.program.chunk)
+    log = ErrorLog(scalars.error_log)
     return Shape(queries, keys, Q.shape[2], K.shape[2], window, scalars.sm_count, log)
 
 

@@ -1,7 +1,7 @@
 """Top-k sparse attention: `key_indices` lists the keys that each query sees.
 
 No two queries need have a key in common. But the heads of a GQA group share their token's list, so
-they are the rows of a tile, and its columns are 32 entries of that list. Each lane reads one entry.
+they are the rows of a tile, and its columns are a run of that list. Each lane reads one entry in 32.
 The producer gathers the keys that they name, and the consumer hides the columns that name none:
 
     entry                           its row of K and V    its column of S
@@ -10,7 +10,11 @@ The producer gathers the keys that they name, and the consumer hides the columns
     out of range                    zeros                 NaN, and it is reported
 """
 
+import functools
+import itertools
 import math
+import operator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +36,7 @@ class Scatter:
 
     key_indices: cute.Tensor
     weights: cute.Tensor
-    """P and dS, for one round: `(2, tokens, heads of a group, places)`."""
+    """P and dS, for two rounds: `(2, tokens, heads of a group, places)`."""
     dK_sum: cute.Tensor
     dV_sum: cute.Tensor
     """In fp32, shaped as K and V but with the head dim padded to a multiple of 16."""
@@ -69,7 +73,7 @@ class KeyList:
 
 @dataclass(frozen=True)
 class Entry:
-    """The entry that one lane has read. With lane `i` at column `i`, it serves as a `Mask`."""
+    """The entry that one lane has read."""
 
     list: KeyList
     key: Int32
@@ -85,15 +89,27 @@ class Entry:
     def report(self, log: ErrorLog) -> None:
         log.report_if(self.is_bad, "key_indices", self.list.sequence, self.key)
 
+
+@dataclass(frozen=True)
+class ListedMask:
+    """Takes the place of a `Mask`. Lane `i` has the entries of columns `i`, `i + 32` and so on."""
+
+    entries: list[Entry]
+
     @cute.jit
     def apply(self, S: cute.Tensor, row: Int32, column: Int32, hidden: float = -math.inf) -> None:
         """Hide the columns that name no key. A bad entry spoils every row, as they all list it."""
-        assert fragments.tile_shape(S)[1] == 32
-        unseen = cute.arch.vote_ballot_sync(~self.is_seen)
-        if unseen != 0:
-            is_spoilt = cute.arch.vote_any_sync(self.is_bad)
-            value = select(is_spoilt, Float32(math.nan), Float32(hidden))
-            mine, (rows, columns) = unseen >> fragments.first_column(), fragments.shape(S)
-            for c in cutlass.range_constexpr(columns):
-                for r in cutlass.range_constexpr(rows):
-                    S[r, c] = value if mine >> fragments.column_offset(c) & 1 != 0 else S[r, c]
+        if cute.arch.vote_any_sync(_any(~entry.is_seen for entry in self.entries)):
+            is_spoilt = cute.arch.vote_any_sync(_any(entry.is_bad for entry in self.entries))
+            self._hide(S, select(is_spoilt, Float32(math.nan), Float32(hidden)))
+
+    def _hide(self, S: cute.Tensor, value: Float32) -> None:
+        ballots = (cute.arch.vote_ballot_sync(entry.is_seen) for entry in self.entries)
+        seen = [ballot >> fragments.first_column() for ballot in ballots]
+        for r, c in itertools.product(*map(range, fragments.shape(S))):
+            block, bit = divmod(fragments.column_offset(c), 32)
+            S[r, c] = select(seen[block] >> bit & 1 != 0, S[r, c], value)
+
+
+def _any(flags: Iterable[Boolean]) -> Boolean:
+    return functools.reduce(operator.or_, flags)

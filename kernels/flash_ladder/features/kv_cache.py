@@ -97,7 +97,7 @@ class Blocks:
 
     @staticmethod
     def of(key: Key) -> "Blocks":
-        end = end_of_block(key.index, key.tile.mask.low, key.tile.k.length)
+        end = end_of_block(key.index, key.tile.mask.first_seen, key.tile.k.length)
         page = SeqlenInfo(key.entry, key.row - key.index, end, Int32(0))
         return Blocks(PAGE_MAPS.coord(page, key.index, key.tile.head_kv), key.is_missing)
 
@@ -126,7 +126,7 @@ def produce(
     ring: TileRing,
     channel: Any,
     sets_pace: bool,
-    at_start: Callable[[SplitTile], None] | None = None,
+    at_start: Callable[[SplitTile], None] = lambda tile: None,
 ) -> None:
     """A producer warp's loop, for a channel of K, of V, or of both.
 
@@ -136,8 +136,7 @@ def produce(
     while ring.wait(t):
         tile = ring.tile(t)
         entries = _look_up(cfg, problem, tile, Int32(0))
-        if cutlass.const_expr(at_start is not None):
-            at_start(tile)
+        at_start(tile)
         for step in cutlass.range(tile.keys.count, unroll=1):
             found = _locate(cfg, problem, tile, step, entries)
             entries = _look_up(cfg, problem, tile, cutlass.min(step + 1, tile.keys.count - 1))
@@ -166,9 +165,9 @@ def _my_keys(cfg: Config, tile: SplitTile, step: Int32) -> list[tuple[Int32, Boo
     if cfg.has("gather"):
         mine = cutlass.min(my_row(), cfg.tile_k - 1)
         keys = (first + top + mine for top in range(0, cfg.tile_k, 32))
-        return [(key, (key >= tile.mask.low) & (key < tile.k.length)) for key in keys]
+        return [(key, (key >= tile.mask.first_seen) & (key < tile.k.length)) for key in keys]
     key = first + cutlass.min(WARP_ROWS * cute.arch.lane_idx(), cfg.tile_k - WARP_ROWS)
-    return [(key, key < end_of_block(key, tile.mask.low, tile.k.length))]
+    return [(key, key < end_of_block(key, tile.mask.first_seen, tile.k.length))]
 
 
 def _look_up(cfg: Config, problem: Serving, tile: SplitTile, step: Int32) -> list[Int32]:
@@ -196,8 +195,9 @@ def _locate(
     return KeyRows(keys) if cfg.has("gather") else Blocks.of(*keys)
 
 
-def rows_of_keys(problem: Serving, tile: SplitTile, index: Int32, is_needed: Boolean) -> KeyRows:
-    """One warp: look up 32 keys that lie anywhere in the sequence, one in each lane."""
-    key = Key(problem, tile, index, is_needed, _entry(problem, tile, index, is_needed))
-    key.report()
-    return KeyRows([key])
+def rows_of_keys(problem: Serving, tile: SplitTile, mine: list[tuple[Int32, Boolean]]) -> KeyRows:
+    """One warp: look up keys that lie anywhere. A lane has one in 32, and whether it is needed."""
+    keys = [Key(problem, tile, *each, _entry(problem, tile, *each)) for each in mine]
+    for key in keys:
+        key.report()
+    return KeyRows(keys)

@@ -49,7 +49,7 @@ class PackGqaTile(QueryTile):
 
     def keys(self, key: Int32) -> Any:
         if isinstance(self.k, PagedSeqlenInfo):
-            return PagedTile(self.k, key, self.head_kv, first_seen=self.mask.first(0))
+            return PagedTile(self.k, key, self.head_kv, first_seen=self.mask.first_seen)
         return super().keys(key)
 
     def row_block(self, index: Int32 | int) -> tuple[Int32, Int32]:

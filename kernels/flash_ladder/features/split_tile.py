@@ -41,7 +41,7 @@ class PackGqaMask(Mask):
     @staticmethod
     def of(problem: Serving, seqlen_q: Int32, seqlen_k: Int32) -> "PackGqaMask":
         plain = problem.forward.shape.window.over(seqlen_q, seqlen_k)
-        return PackGqaMask(plain.low, plain.high, plain.columns, group=problem.group)
+        return PackGqaMask(**vars(plain), group=problem.group)
 
     def first(self, row: Int32) -> Int32:
         return super().first(row // self.group)

@@ -15,7 +15,7 @@ from flash_ladder.hardware.channel import Channel
 
 @dataclass(frozen=True)
 class StoreChannel(Channel):
-    """A producer calls `acquire`, stores to `tiles`, fences with `tma.publish`, and `commit`s."""
+    """A producer calls `acquire`, stores to `tiles`, and `commit`s. One side needs a proxy fence."""
 
     @staticmethod
     def open(*buffers: cute.Tensor, producer_warps: int, consumer_warps: int) -> "StoreChannel":

@@ -52,9 +52,12 @@ def _by_pair(table: Tensor, is_followed: bool, *varies: bool) -> _Mods:
     }
 
 
-def chunks(size: int, diagonal: Tensor, first_key: Tensor) -> TracedMods:
+def chunks(size: int, diagonal: Tensor, first_key: Tensor | None) -> TracedMods:
     """A query sees only its own chunk of keys. A sequence's chunks start at its `first_key`."""
-    return _traced(_chunks, (diagonal, first_key), size)
+    if first_key is not None:
+        return _traced(_chunks, (diagonal, first_key), size)
+    program, tensors = _traced(_chunks, (diagonal, torch.zeros_like(diagonal)), size)
+    return TracedMods(f"chunk {size};{program}", tensors)
 
 
 def _chunks(diagonal: Tensor, first_key: Tensor, size: int) -> _Mods:

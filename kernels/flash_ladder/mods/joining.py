@@ -40,6 +40,5 @@ def _program(first_text: str, second_text: str) -> str:
         if "slope" in results:  # the chain rule
             steps.append(Step("mul", "float", "", (place, results["slope"])))
         derivatives[read] = len(steps) - 1 if "slope" in results else place
-    return text_of(
-        Program(steps, first.tables + second.tables, results, second.blocks, derivatives)
-    )
+    tables, chunk = first.tables + second.tables, first.chunk or second.chunk
+    return text_of(Program(steps, tables, results, second.blocks, derivatives, chunk))

@@ -68,6 +68,8 @@ class Program:
     """Queries and keys in a block of the block mask."""
     derivatives: dict[int, int]
     """For each read that the score has a derivative by, the place of that derivative."""
+    chunk: int = 0
+    """If not 0, the mask hides every key before the query's own chunk of this many."""
 
     def table_of(self, read: int) -> int:
         return int(self.steps[read].detail)
@@ -110,6 +112,7 @@ class Program:
 def text_of(program: Program) -> str:
     """The reverse of `parse`."""
     lines = ["blocks {} {}".format(*program.blocks)] if program.blocks else []
+    lines += [f"chunk {program.chunk}"] * bool(program.chunk)
     lines += [f"table {dtype} {rank}" for dtype, rank in program.tables]
     lines += [" ".join(filter(None, (*s[:3], *map(str, s.operands)))) for s in program.steps]
     lines += [f"result {name} {place}" for name, place in program.results.items()]
@@ -120,13 +123,15 @@ def text_of(program: Program) -> str:
 @functools.lru_cache(maxsize=1024)
 def parse(text: str) -> Program:
     steps: list[Step] = []
-    tables, results, derivatives, blocks = [], {}, {}, None
+    tables, results, derivatives, blocks, chunk = [], {}, {}, None, 0
     for line in filter(None, text.split(";")):
         match line.split():
             case ["table", dtype, rank] if dtype in KIND_OF:
                 tables.append(Table(dtype, int(rank)))
             case ["blocks", queries, keys]:
                 blocks = int(queries), int(keys)
+            case ["chunk", size] if size.isdigit():
+                chunk = int(size)
             case ["result", name, place] if name in RESULTS and 0 <= int(place) < len(steps):
                 results[name] = int(place)
             case ["derivative", read, place] if _is_derivative(int(read), int(place), steps):
@@ -135,7 +140,7 @@ def parse(text: str) -> Program:
                 steps.append(step)
             case _:
                 raise ValueError(f"{line!r} is not a line of a traced mod")
-    return Program(steps, tables, results, blocks, derivatives)
+    return Program(steps, tables, results, blocks, derivatives, chunk)
 
 
 def _is_derivative(read: int, place: int, steps: list[Step]) -> bool:

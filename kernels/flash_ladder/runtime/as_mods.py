@@ -90,7 +90,6 @@ def with_chunk(
     if (size := min(operator.index(size), UNBOUNDED)) < 1:
         raise ValueError(f"chunk must be positive, or 0 or None for off, not {size}")
     window = tuple(min(side, size - 1) for side in window_of(given.get("window")))
-    first_key = torch.zeros_like(diagonal) if first_key is None else first_key
     return with_mod("chunk", built_in.chunks(size, diagonal, first_key), k, given) | {
         "window": window
     }

@@ -48,6 +48,7 @@ def needs_of(
         # With `num_splits=1` a row's bits must not depend on the batch, and this choice does.
         decodes=options.num_splits != 1 and _reads_a_cache(q, k, tables, batch),
         bias_tiles=max(dims) <= 128 and _suits_tiles(q, k, tables, captured, options, batch),
+        reads_by_pair=program.parse(options.mods).reads_by_pair,
         few_rows=may_choose and q.shape[:-1].numel() <= _WARP_MMA_ROWS * batch * k.shape[-2],
     )
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_MOST_BYTES = 256 << 20  # of P and dS. Even with 128 heads and 2,048 keys, a round fills the card.
+_MOST_BYTES = 128 << 20  # of a round's P and dS. With 128 heads and 2,048 keys, that is 128 tokens.
 
 
 class Scratch(NamedTuple):
@@ -26,7 +26,7 @@ class Scratch(NamedTuple):
             t.new_zeros((*t.shape[:-1], math.ceil(t.shape[-1] / 16) * 16), dtype=torch.float32)
             for t in (k, v)
         )
-        return Scratch(q.new_empty((2, per_round, group, places)), dK_sum, dV_sum)
+        return Scratch(q.new_empty((2, 2 * per_round, group, places)), dK_sum, dV_sum)
 
     def deliver(self, dk: Tensor, dv: Tensor) -> None:
         """Round the sums. Each 16 columns lie as `(4 lanes, 2 eights, 2)`, and go back in order."""

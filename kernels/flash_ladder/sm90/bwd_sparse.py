@@ -1,13 +1,17 @@
 """sm90_bwd_sparse: the backward of `key_indices`, in two kernels for each round of tokens.
 
 No key knows which tokens list it, so both kernels go token by token, and dK and dV are summed by
-atomic adds. L2 does those far more slowly than the tensor cores produce them. The way to need fewer
+atomic adds. Those are as many bytes as a gather of every key in fp32. The way to need fewer
 is to sum over all of a token's heads first, and no SM has the room to do that beside dQ. So:
 
 1. `sm90_bwd_wide`'s dQ sweep runs on gathered keys, and also stores P and dS, in 16 bits;
 2. `scatter` multiplies those by dO and Q, 128 heads at a time, and adds the rows to dV and dK.
 
-A round has only as many tokens as a scratch of bounded size can hold P and dS for.
+A round has only as many tokens as half of a bounded scratch can hold P and dS for. The first kernel
+waits for the tensor cores and the second for L2, so they run side by side, on neighbouring rounds:
+
+    some SMs      | dQ 0 |   dQ 1    |   dQ 2    | scatter 2 |
+    the others    | dQ 0 | scatter 0 | scatter 1 | scatter 2 |
 
 The cost: the atomic adds land in any order, so dK and dV differ in their last bits from run to run.
 
@@ -22,15 +26,15 @@ from typing import Any, cast
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Float32, Int32, cute
+from cutlass import Boolean, Int32, cute
 
 from flash_ladder.common import gradients, sweeps
 from flash_ladder.common.config import Config
 from flash_ladder.common.problem import Backward, Statistics
 from flash_ladder.common.scheduler import LinearScheduler, QueryTile, Tiling
 from flash_ladder.common.sweeps import Gradient
-from flash_ladder.features.key_lists import Entry, KeyList
-from flash_ladder.hardware import copy, fragments, row_gather, smem, wgmma
+from flash_ladder.features.key_lists import Entry, KeyList, ListedMask
+from flash_ladder.hardware import copy, dependent_launch, fragments, row_gather, smem, wgmma
 from flash_ladder.hardware.fragments import WARP_ROWS
 from flash_ladder.hardware.loads import Loader
 from flash_ladder.hardware.row_gather import GatherChannel, Row, RowGather
@@ -39,7 +43,9 @@ from flash_ladder.hardware.smem import STRIP, transposed
 from flash_ladder.sm90 import bwd_wide, roles, wide
 from flash_ladder.sm90.bwd_wide import Budget, Shared
 
-HEADS = 128  # that `scatter` sums over before it adds
+HEADS, PLACES = 128, 128  # a step of `scatter` sums over these heads, for these places of a list
+SCATTER_THREADS = 2 * wgmma.THREADS
+SCATTER_SHARE = 50  # per cent of the SMs
 P, DS = 0, 1  # their places in the scratch
 
 
@@ -50,13 +56,7 @@ class Token:
     problem: Backward
     tile: QueryTile
     slot: Int32
-    """Its place in this round."""
-
-    @staticmethod
-    def of(problem: Backward, tokens: Tiling, first: Int32, slot: Int32) -> "Token":
-        """`tokens` has a tile for each token and KV head. A round starts with its `first`."""
-        tile = LinearScheduler(tokens).tile(first + slot)
-        return Token(problem, tile, slot)
+    """Its place in the scratch."""
 
     @property
     def heads(self) -> Int32:
@@ -84,27 +84,48 @@ class Token:
         return self.problem.lists.weights[which, self.slot, None, None]
 
 
+@dataclass(frozen=True)
+class Round:
+    """Some of the tiles of `tokens`, which has one for each token and KV head."""
+
+    problem: Backward
+    tokens: Tiling
+    number: Int32
+
+    @property
+    def size(self) -> Int32:
+        return self.problem.lists.weights.shape[1] // 2
+
+    @property
+    def count(self) -> Int32:
+        return cutlass.min(self.size, self.tokens.count - self.number * self.size)
+
+    @property
+    def heads(self) -> Int32:
+        return self.problem.lists.weights.shape[2]
+
+    def token(self, index: Int32) -> Token:
+        tile = LinearScheduler(self.tokens).tile(self.number * self.size + index)
+        return Token(self.problem, tile, (self.number & 1) * self.size + index)
+
+
 @cute.jit
 def launch(cfg: Config, problem: Backward, stream: CUstream) -> None:
-    lists, shape = problem.lists, problem.shape
-    tokens = Tiling.queries(shape.by_kv_head(), 1)
-    _, per_round, heads, _ = lists.weights.shape
-    for first in cutlass.range(0, tokens.count, per_round, unroll=1):
-        count, work = cutlass.min(per_round, tokens.count - first), (problem, tokens, first)
-        sum_dQ(Budget(cfg, Gradient.dQ), *work).launch(
-            grid=count * cute.ceil_div(heads, wgmma.ROWS),
+    tokens, sm_count = Tiling.queries(problem.shape.by_kv_head(), 1), problem.shape.sm_count
+    rounds = cute.ceil_div(tokens.count, Round(problem, tokens, Int32(0)).size)
+    for number in cutlass.range(rounds, unroll=1):
+        work = Round(problem, tokens, number)
+        sum_dQ(Budget(cfg, Gradient.dQ), work).launch(
+            grid=work.count * cute.ceil_div(work.heads, wgmma.ROWS) + 1,
             block=wide.THREADS,
             min_blocks_per_mp=1,
             stream=stream,
+            use_pdl=True,
         )
-        for which in cutlass.range_constexpr(2):
-            slices = cute.ceil_div((cfg.width_v, cfg.width)[which], slice_width(cfg, which))
-            scatter(cfg, which, *work).launch(
-                grid=(count, cute.ceil_div(heads, HEADS), slices),
-                block=wgmma.THREADS,
-                min_blocks_per_mp=2,
-                stream=stream,
-            )
+        ctas = sm_count if number == rounds - 1 else cute.ceil_div(sm_count * SCATTER_SHARE, 100)
+        scatter(cfg, work).launch(
+            grid=ctas, block=SCATTER_THREADS, min_blocks_per_mp=1, stream=stream
+        )
 
 
 @dataclass(frozen=True)
@@ -135,11 +156,20 @@ class ListSweep:
     ) -> cute.Tensor:
         (entry, LSE, sum_OdO), scores = prepared, self.token.problem.scores
         probabilities = gradients.probabilities(scores, S, LSE)
-        entry.apply(probabilities, row, 0, hidden=0.0)
-        copy.store_rows(probabilities, self.token.stored(P), row, self._size * step)
+        ListedMask([entry]).apply(probabilities, row, 0, hidden=0.0)
+        self._keep(P, probabilities, step, row)
         dS = sweeps.weights(scores, probabilities, S, dP, sum_OdO)
-        copy.store_rows(dS, self.token.stored(DS), row, self._size * step)
+        self._keep(DS, dP, step, row)  # which now holds dS in fp32
         return dS
+
+    @cute.jit
+    def _keep(self, which: int, fragment: cute.Tensor, step: Int32, row: Int32) -> None:
+        """Store P or dS in the scratch, in the order in which the lanes hold it."""
+        for r in cutlass.range_constexpr(2):
+            line = copy.lines_of(self.token.stored(which), row)[r]
+            if line.exists:
+                run = cute.local_tile(line.values, (self._size,), (step,))
+                copy.store_runs(fragment[r, None], run, run=8)
 
     def store(self, total: cute.Tensor, row: Int32, column: int) -> None:
         fragments.scale(total, self.token.problem.scores.scale)
@@ -147,12 +177,14 @@ class ListSweep:
 
 
 @cute.kernel
-def sum_dQ(
-    budget: cutlass.Constexpr[Budget], problem: Backward, tokens: Tiling, first: Int32
-) -> None:
-    cfg, parts = budget.cfg, cute.ceil_div(problem.lists.weights.shape[2], wgmma.ROWS)
-    slot, part = divide(cute.arch.block_idx()[0], parts)
-    token = Token.of(problem, tokens, first, slot)
+def sum_dQ(budget: cutlass.Constexpr[Budget], work: Round) -> None:
+    cfg, problem = budget.cfg, work.problem
+    index, part = divide(cute.arch.block_idx()[0], cute.ceil_div(work.heads, wgmma.ROWS))
+    # The first round waits for the statistics. Later, one more CTA outlasts the `scatter` ahead.
+    if (work.number == 0) | (index == work.count):
+        dependent_launch.wait(cfg.spec.arch)
+    roles.leave_if(index == work.count)
+    token = work.token(index)
     roles.leave_if(~token.tile.exists)
     K, V = (
         RowGather(problem.K, (cfg.tile_q, cfg.width)),
@@ -193,42 +225,58 @@ def slice_width(cfg: Config, which: int) -> int:
 
 
 @cute.kernel
-def scatter(
-    cfg: cutlass.Constexpr[Config],
-    which: cutlass.Constexpr[int],
-    problem: Backward,
-    tokens: Tiling,
-    first: Int32,
-) -> None:
-    """`dV += P^T dO`, or `dK += dS^T Q`. All the CTAs take one slice of columns before the next.
+def scatter(cfg: cutlass.Constexpr[Config], work: Round) -> None:
+    """All the CTAs take one slice of columns before the next, so L2 need hold only that slice."""
+    dependent_launch.let_next_start(cfg.spec.arch)
+    weights = smem.allocate(cfg.dtype, smem.swizzled(cfg.dtype, (HEADS, PLACES, 2)))
+    room = smem.allocate(cfg.dtype, smem.swizzled(cfg.dtype, (HEADS, 4 * STRIP)))
+    ctas, item = cute.arch.grid_dim()[0], cute.arch.block_idx()[0]
+    per_slice = work.count * cute.ceil_div(work.heads, HEADS)
+    for which in cutlass.range_constexpr(2):
+        width = slice_width(cfg, which)
+        items = per_slice * cute.ceil_div((cfg.width_v, cfg.width)[which], width)
+        while item < items:
+            which_slice, rest = divide(item, per_slice)
+            block, index = divide(rest, work.count)
+            token, buffers = work.token(index), (weights, smem.strips(room, 0, width // STRIP))
+            if token.tile.exists:
+                add_slice(token, which, HEADS * block, width * which_slice, buffers)
+            item += ctas
+        item -= items
 
-    So L2 need only hold that slice of the sum. Two CTAs share an SM, and hide each other's waits.
-    """
-    slot, head_block, index = cute.arch.block_idx()
-    token, width = Token.of(problem, tokens, first, slot), slice_width(cfg, which)
-    roles.leave_if(~token.tile.exists)
-    tile, loader, head = token.tile, Loader(wgmma.THREADS), HEADS * head_block
-    weights = smem.allocate(cfg.dtype, smem.swizzled(cfg.dtype, (HEADS, wgmma.ROWS, 2)))
-    right = smem.allocate(cfg.dtype, smem.swizzled(cfg.dtype, (HEADS, width)))
+
+@cute.jit
+def add_slice(token: Token, which: int, head: Int32, column: Int32, buffers: tuple) -> None:
+    """`dV += P^T dO`, or `dK += dS^T Q`, for the heads and the columns from those on."""
+    problem, (weights, right), loader = token.problem, buffers, Loader(SCATTER_THREADS)
+    tile, warp = token.tile, cute.arch.warp_idx()
     sums = tile.k.matrix((problem.lists.dV_sum, problem.lists.dK_sum)[which], tile.head_kv)
-    scale = problem.scores.scale if cutlass.const_expr(which == DS) else Float32(1.0)
-    steps = cute.ceil_div(cute.size(token.list.entries), wgmma.ROWS)
+    steps = cute.ceil_div(cute.size(token.list.entries), PLACES)
 
-    loader.start(token.by_head((problem.dO, problem.Q)[which]), head, right, width * index)
+    cute.arch.sync_threads()  # every warp has finished with the last slice
+    loader.start(token.by_head((problem.dO, problem.Q)[which]), head, right, column)
     loader.start(token.stored(which), head, weights[None, None, 0])
     for step in cutlass.range(steps, unroll=1):
-        place = wgmma.ROWS * step + WARP_ROWS * wide.warp()
-        entries = [token.list.read(place + fragments.row(r)) for r in range(2)]
-        wide.wait_for_copies()
+        stored = (PLACES * step + WARP_ROWS * warp + fragments.row(r) for r in range(2))
+        entries = [token.list.read(place_of(each)) for each in stored]
+        wide.wait_for_copies(SCATTER_THREADS)
         if step + 1 < steps:
             later = weights[None, None, step + 1 & 1]
-            loader.start(token.stored(which), head, later, wgmma.ROWS * (step + 1))
-        rows = fragments.allocate(width)
-        wgmma.gemm(rows, transposed(weights[None, None, step & 1]), transposed(right))
+            loader.start(token.stored(which), head, later, PLACES * (step + 1))
+        rows = fragments.allocate(cute.size(right, mode=[1]))
+        mine = smem.strips(weights[None, None, step & 1], warp >> 2)
+        wgmma.gemm(rows, transposed(mine), transposed(right))
         wgmma.wait()
-        fragments.scale(rows, scale)
+        if cutlass.const_expr(which == DS):
+            fragments.scale(rows, problem.scores.scale)
         for r in cutlass.range_constexpr(2):
-            add_row(rows[r, None], sums[entries[r].key, None], width * index, entries[r].is_seen)
+            add_row(rows[r, None], sums[entries[r].key, None], column, entries[r].is_seen)
+
+
+def place_of(stored: Int32) -> Int32:
+    """The place in the list of a column of the scratch. Of each 32, a lane stored 8 in a run."""
+    lane, pair = stored >> 3 & 3, stored >> 1 & 3
+    return (stored & ~0b11110) + 8 * pair + 2 * lane
 
 
 @cute.jit

@@ -182,8 +182,7 @@ def score(budget: Budget, sweep: Any, shared: Shared) -> None:
             rest = smem.strips(streamed, wide.MOST_SUMMED // STRIP)
             wgmma.gemm(tail, weights, transposed(rest), accumulate=True)
             wgmma.wait()
-        shared.weights.write(step, weights, None)
-        shared.weights.commit(step)
+        shared.weights.give(step, weights, None)
 
     if cutlass.const_expr(tail is not None):
         sweep.store(tail, row, wide.MOST_SUMMED)

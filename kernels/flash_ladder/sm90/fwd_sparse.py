@@ -8,7 +8,7 @@ TMA is too slow for single rows, so `cp.async` gathers the keys. Finding one tak
 list, and then one of the page table. Three producer warps take the steps in turn, which gives each
 the time of three steps for that.
 
-The cost: every 64 heads gather their keys from L2 anew, and that is what bounds the speed.
+The cost: every 64 heads gather their keys from L2 anew.
 
     barrier      who arrives                          who waits      what becomes safe
     K, V full    each lane of that step's producer    the readers    reading the tile
@@ -25,8 +25,8 @@ from cutlass import Int32, cute
 
 from flash_ladder.common.config import Config
 from flash_ladder.features import kv_cache
-from flash_ladder.features.key_lists import Entry, KeyList
-from flash_ladder.features.kv_cache import Sources
+from flash_ladder.features.key_lists import Entry, KeyList, ListedMask
+from flash_ladder.features.kv_cache import KeyRows, Sources
 from flash_ladder.features.serving import Serving
 from flash_ladder.features.split_tile import SplitTile, TileRing
 from flash_ladder.hardware import row_gather, wgmma
@@ -50,12 +50,14 @@ class ListedTile(SplitTile):
         """The rows end with this token's, since the next has another list."""
         return (self.token + 1) * self.group.divisor
 
-    def entry(self, step: Int32, column: Int32) -> Entry:
+    def entries(self, step: Int32, column: Int32) -> list[Entry]:
+        """Start reading that step's entries, from `column` on and 32 apart."""
         listed = KeyList.of(self.lists, self, self.token, self.mask, self.row)
-        return listed.read(self.keys.start(step) + column)
+        first = self.keys.start(step) + column
+        return [listed.read(first + skip) for skip in range(0, self.keys.size, 32)]
 
-    def mask_at(self, step: Int32) -> Entry:
-        return self.entry(step, cute.arch.lane_idx())
+    def mask_at(self, step: Int32) -> ListedMask:
+        return ListedMask(self.entries(step, cute.arch.lane_idx()))
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,14 @@ def kernel(cfg: cutlass.Constexpr[Config], problem: Serving, sources: Sources) -
     fwd_wide.attend(cfg, shared, partial(gather, cfg, shared))
 
 
+def find(problem: Serving, tile: ListedTile, step: Int32) -> KeyRows:
+    """One warp: where that step's keys lie."""
+    entries = tile.entries(step, row_gather.my_row())
+    for entry in entries:
+        entry.report(problem.forward.shape.log)
+    return kv_cache.rows_of_keys(problem, tile, [(entry.key, entry.is_seen) for entry in entries])
+
+
 @cute.jit
 def gather(cfg: Config, shared: Shared) -> None:
     """A producer warp. `n` is the next key tile that is its turn, and `first` a work tile's first.
@@ -90,9 +100,7 @@ def gather(cfg: Config, shared: Shared) -> None:
             if wide.warp() == 1:
                 tile.prefetch_queries(problem, 0, wgmma.ROWS)
             while n < first + tile.keys.count:
-                entry = tile.entry(n - first, row_gather.my_row())
-                entry.report(problem.forward.shape.log)
-                rows = kv_cache.rows_of_keys(problem, tile, entry.key, entry.is_seen)
+                rows = find(problem, tile, n - first)
                 shared.K.load(n, rows)
                 if cutlass.const_expr(not cfg.has("latent")):
                     shared.V.load(n, rows)

@@ -147,7 +147,7 @@ def first_row(tile: SplitTile) -> Int32:
 @cute.jit
 def score(cfg: Config, shared: Shared) -> None:
     """`t` counts work tiles and `n` key tiles. Each work tile ends with a handover of its own."""
-    problem, K, P = shared.tiles.problem, shared.K, shared.P
+    problem, K, handover = shared.tiles.problem, shared.K, shared.P
     t, n = Int32(0), Int32(0)
     while shared.tiles.wait(t):
         tile = shared.tiles.tile(t)
@@ -155,24 +155,24 @@ def score(cfg: Config, shared: Shared) -> None:
         wide.meet()  # no GEMM still reads the last Q
         Q = Resident.load(tile.query_lines(problem, row), held_columns(cfg), shared.Q)
         wide.wait_for_copies()
-        S, softmax = fragments.allocate(cfg.tile_k), Softmax.start(scores_of(cfg, problem, tile))
+        S, P = fragments.allocate(cfg.tile_k), fragments.allocate(cfg.tile_k, cfg.dtype)
+        softmax = Softmax.start(scores_of(cfg, problem, tile))
 
         for step in cutlass.range(keys.count, unroll=1):
             mask = tile.mask_at(step)
             Q.gemm(S, K.wait(n + step))
             if step > 0:
-                P.commit(t + n + step - 1)
+                handover.give(t + n + step - 1, P, softmax.row_scale)
             wgmma.wait()
             if cutlass.const_expr(not cfg.has("latent")):
                 K.release(n + step)
             softmax.step(S, mask, row, keys.start(step))
-            P.write(t + n + step, fragments.rounded(S, cfg.dtype), softmax.row_scale)
+            fragments.convert(S, P)
 
         n += keys.count
-        P.commit(t + n - 1)
+        handover.give(t + n - 1, P, softmax.row_scale)
         bad_tables.check_tile(problem.forward, shared.tiles.tile(t), row, softmax)
-        P.write(t + n, None, final_states(softmax))
-        P.commit(t + n)
+        handover.give(t + n, None, final_states(softmax))
         t += 1
 
 

@@ -33,6 +33,8 @@ def forward(spec: Spec) -> Config:
         return replace(cfg, slots=slots, resident_slots=2, resident_in_registers=True)
     if "rows_256" in spec.traits:
         return replace(cfg, tile_q=256, tile_k=64, slots=4, resident_slots=2)
+    if widest <= 128 and spec.program.reads_by_pair and not has_bias:
+        return replace(cfg, tile_k=64, slots=4)  # each score holds an address until it is read
     if widest == 64:
         # Softmax outweighs the GEMMs, so it takes a third warpgroup to feed the tensor cores.
         # That leaves no registers for mods, and would straddle a block mask's blocks.
@@ -97,6 +99,9 @@ def _wide(spec: Spec) -> Config:
 def wide_forward(spec: Spec) -> Config:
     """The room that Q and P leave goes to K and V, or with an e4m3 cache to its bytes."""
     cfg = replace(_wide(spec), tile_q=128 if "paired" in spec.traits else 64)
+    if cfg.has("latent") and not cfg.has("e4m3") and cfg.resident_columns == 384:
+        # With no V to hold, three longer tiles fit, and a step's fixed costs come less often.
+        cfg = replace(cfg, tile_k=48, resident_columns=320)
     widths = [cfg.width] if cfg.has("latent") else [cfg.width, cfg.width_v]
     room = (212 * 1024 - 128 * max(cfg.width - cfg.resident_columns, 0)) // (2 * cfg.tile_k)
     if cfg.has("e4m3"):

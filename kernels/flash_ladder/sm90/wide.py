@@ -18,7 +18,7 @@ import cutlass
 from cutlass import Float32, Int32, cute
 
 from flash_ladder.common.config import Config
-from flash_ladder.hardware import copy, fragments, row_gather, smem, tma, wgmma
+from flash_ladder.hardware import copy, fragments, row_gather, smem, wgmma
 from flash_ladder.hardware.copy import Line
 from flash_ladder.hardware.fragments import WARP_ROWS
 from flash_ladder.hardware.smem import STRIP, rows_of, transposed
@@ -35,16 +35,16 @@ def warp() -> Int32:
     return cute.arch.warp_idx() & 3
 
 
-def meet() -> None:
-    """Wait for the other warps of this warpgroup. Only one warpgroup of a CTA may use this."""
-    cute.arch.barrier(barrier_id=1, number_of_threads=wgmma.THREADS)
+def meet(threads: int = wgmma.THREADS) -> None:
+    """Wait for the other warps of this warpgroup, or of that many threads. A CTA has one such."""
+    cute.arch.barrier(barrier_id=1, number_of_threads=threads)
 
 
-def wait_for_copies() -> None:
-    """Wait until WGMMA can read all that this warpgroup has copied by `cp.async`."""
+def wait_for_copies(threads: int = wgmma.THREADS) -> None:
+    """`meet`, once WGMMA can read all that this thread has copied by `cp.async`."""
     cute.arch.inline_ptx("cp.async.wait_all;")
     cute.arch.fence_view_async_shared()
-    meet()
+    meet(threads)
 
 
 def halves(width: int) -> list[range]:
@@ -83,7 +83,7 @@ class Resident:
     """The score warpgroup's 64 rows of Q, or the like: in registers, as far as they fit.
 
     WGMMA reads a left operand in shared memory anew for every tile of keys. With only 32 keys in
-    a tile, that takes longer than the multiplication.
+    a tile, that is twice as many bytes as the keys themselves.
     """
 
     held: cute.Tensor | None
@@ -132,17 +132,14 @@ class Handover:
         warps = {"producer_warps": 4, "consumer_warps": 4 * len(halves(width))}
         return Handover(StoreChannel.open(tiles, numbers, **warps))
 
-    def write(self, n: Int32, weights: cute.Tensor | None, numbers: cute.Tensor | None) -> None:
-        """Score warp: wait for a slot, and store its rows there. `commit` then hands them over."""
+    def give(self, n: Int32, weights: cute.Tensor | None, numbers: cute.Tensor | None) -> None:
+        """Score warp: wait for a slot, store its rows there, and hand them over."""
         self.channel.acquire(n)
         if numbers is not None:
             cute.autovec_copy(numbers, self._numbers(n, cute.size(numbers)))
         if weights is not None:
             mine = rows_of(self.channel.tiles(n)[0], WARP_ROWS, warp())
             copy.store(weights, mine, by=copy.stmatrix)
-            tma.publish()
-
-    def commit(self, n: Int32) -> None:
         self.channel.commit(n)
 
     def numbers(self, n: Int32, count: int) -> cute.Tensor:
@@ -155,6 +152,7 @@ class Handover:
     def add(self, n: Int32, total: cute.Tensor, streamed: cute.Tensor, columns: range) -> None:
         """Sum warp: `total += weights @ streamed`, in those columns. It releases step `n`."""
         weights = self.channel.wait(n)
+        cute.arch.fence_view_async_shared()  # here, since the score warps have less time to spare
         # One instruction may name only as many registers as a thread has at launch, which is 128.
         for first in range(0, len(columns), 2 * STRIP):
             width = min(len(columns) - first, 2 * STRIP)

@@ -117,7 +117,7 @@ def check_agreement(case: str, everyone: dict[str, Contender], drops: bool = Fal
     for name, contender in list(everyone.items())[1:]:
         first, expected = next(iter(everyone.items()))
         for ours, theirs in zip(expected.results, contender.results, strict=True):
-            pair = (each.float().norm() if drops else each.float() for each in (ours, theirs))
-            error = torch.dist(*pair)
+            a, b = (each.float().norm() if drops else each.float() for each in (ours, theirs))
+            error = torch.dist(a, b)
             if not error <= 1e-2 * theirs.float().norm():
                 raise RuntimeError(f"{first} and {name} disagree on {case}")

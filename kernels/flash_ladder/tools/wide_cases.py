@@ -30,7 +30,7 @@ def _wide() -> Named:
     yield "full", _WIDE
     yield "causal", replace(_WIDE, causal=True)
     yield "one-key", replace(_WIDE, len_q=129, len_k=1)
-    yield "one-query", replace(_WIDE, len_q=1, len_k=777, view="fused")
+    yield "one-query", replace(_WIDE, len_q=1, len_k=777, view="unaligned")
     yield "window", replace(_WIDE, len_q=700, len_k=650, window=(127, 5), view="heads_first")
     yield "many-tiles", replace(_WIDE, batch=3, heads=8, len_q=900, len_k=900, causal=True)
     yield "split", replace(_WIDE, batch=1, len_q=150, len_k=5000, inputs="rising_steeply")
