@@ -33,8 +33,8 @@ TRAITS = {
     "gather": "a serving stage loads K and V row by row with cp.async, and not with TMA",
     "batch_invariant": "a row's keys are split, and merged, in the same way in any batch",
     "v_by_key": "V is contiguous along the sequence",
+    "wgmma": "a small kernel that every card runs may use WGMMA",
     "latent": "V is K's first columns, and so is not loaded",
-    "paired": "two CTAs of a cluster share a work tile, and each tile of K and V",
     "key_indices": "each query lists its keys",
     "scatter": "dK and dV are summed in fp32 in global memory",
 }

@@ -39,8 +39,6 @@ class Needs:
     """Whether `score_mod` only adds a bias that a stage could load in tiles (`features.bias`)."""
     reads_by_pair: bool = False
     """Whether a mod reads a tensor at an index that depends on both the query and the key."""
-    few_rows: bool = False
-    """Whether each KV head has only a few rows of queries. False if the caller names a forward."""
 
     @property
     def is_wide(self) -> bool:
@@ -187,8 +185,6 @@ class Stage:
     """Whether it schedules a batch on the device, and so takes `abi.CacheScalars`."""
     packs_heads: bool = False
     """Whether its varlen kernel uses PackGQA: all the heads of a GQA group in one tile."""
-    pairs_ctas: bool = False
-    """Whether it honours the trait `paired`."""
     has_many_tiles: bool = False
     """Whether its `tiles` honour the `rows_*` traits, which `runtime.query_tiles` chooses."""
     loads_bias: bool = False
@@ -292,10 +288,6 @@ def _is_narrow(needs: Needs) -> str | None:
 
 def _has_no_lists(needs: Needs) -> str | None:
     return None if "key_indices" in needs.options else "a call with no key_indices"
-
-
-def _has_few_rows(needs: Needs) -> str | None:
-    return "a few heads" if needs.few_rows else None
 
 
 _TEACHING = Accepts(head_dims=(64, 128))
@@ -491,7 +483,7 @@ _LADDER = (
         "sm90_fwd_wide",
         file="sm90/fwd_wide.py",
         parent="sm90_fwd_serving",
-        idea="head dims to 512 and latent attention: O over two warpgroups, K and V multicast",
+        idea="head dims to 512 and latent attention: a warpgroup for S, and two for O",
         accepts=_WIDE.plus(*_CACHES),
         teaches=("STSM",),
         tiles="wide_forward",
@@ -499,8 +491,6 @@ _LADDER = (
         chapter=19,
         top=True,
         serves=True,
-        pairs_ctas=True,
-        hands_over=(("sm120_fwd_wide", _has_few_rows),),
     ),
     Stage(
         "sm90_fwd_wide_fp8",
@@ -514,7 +504,6 @@ _LADDER = (
         chapter=19,
         top=True,
         serves=True,
-        pairs_ctas=True,
     ),
     Stage(
         "sm90_fwd_sparse",

@@ -34,8 +34,7 @@ def launched(monkeypatch):
     ("arch", "heads", "options", "forward", "backward"),
     [
         ("sm_90a", 128, {}, "sm90_fwd_wide", "sm90_bwd_wide"),
-        ("sm_90a", 16, {}, "sm120_fwd_wide", "sm90_bwd_wide"),
-        ("sm_90a", 16, {"num_splits": 1}, "sm90_fwd_wide", "sm90_bwd_wide"),
+        ("sm_90a", 16, {"deterministic": True}, "sm90_fwd_wide", "sm90_bwd_wide"),
         ("sm_80", 128, {}, "sm120_fwd_wide", "sm80_bwd_wide"),
         ("sm_100a", 128, {}, "sm120_fwd_wide", "sm80_bwd_wide"),
     ],
@@ -102,7 +101,7 @@ def test_a_key_out_of_range_spoils_its_own_token_alone(gpu, entry):
         bad_tables.raise_bad_tables()
 
 
-@pytest.mark.parametrize(("heads", "page_size"), [(16, 64), (64, 64), (128, 64), (128, 8)])
+@pytest.mark.parametrize(("heads", "page_size"), [(16, 64), (128, 64), (128, 8)])
 def test_a_missing_page_of_a_latent_cache_spoils_its_own_sequence_alone(gpu, heads, page_size):
     with torch.device("cuda"):
         q, k = randn(3, 1, heads, 576), randn(12, page_size, 1, 576)

@@ -13,7 +13,7 @@ A sweep says where its operands lie, and what is done between its GEMMs. The sta
 """
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass
@@ -70,6 +70,8 @@ class QuerySweep:
 
     problem: Backward
     tile: QueryTile
+    statistics: Any = None
+    """LSE and sum_OdO, once `for_rows` has read them."""
 
     @property
     def first(self) -> Int32:
@@ -92,9 +94,14 @@ class QuerySweep:
         """The sequence, the first row and the head of that step's streamed block."""
         return self.tile.k, self._keys.start(step), self.tile.head_kv
 
-    def prepare(self, step: Int32, row: Int32, skip: Int32 | int, like: cute.Tensor) -> Any:
-        """Start reading what `weights` needs from global memory, before the step's GEMMs."""
-        return gradients.statistics_by_row(self.problem, self.tile.q, self.tile.head, row, like)
+    def for_rows(self, row: Int32, like: cute.Tensor) -> "QuerySweep":
+        """A copy that has read what every step needs, for a fragment like that one."""
+        both = gradients.statistics_by_row(self.problem, self.tile.q, self.tile.head, row, like)
+        return replace(self, statistics=both)
+
+    def prepare(self, step: Int32, skip: Int32 | int, like: cute.Tensor) -> Any:
+        """Start reading what that step's `weights` needs, before its GEMMs."""
+        return self.statistics
 
     def weights(
         self, step: Int32, row: Int32, skip: Int32 | int, S: cute.Tensor, dP: Any, prepared: Any
@@ -132,7 +139,10 @@ class KeySweep:
     def block(self, step: Int32) -> tuple[SeqlenInfo, Int32, Int32]:
         return self.tile.q, *self.tile.block_range(self.problem.scores.cfg.tile_q).at(step)
 
-    def prepare(self, step: Int32, row: Int32, skip: Int32 | int, like: cute.Tensor) -> Any:
+    def for_rows(self, row: Int32, like: cute.Tensor) -> "KeySweep":
+        return self
+
+    def prepare(self, step: Int32, skip: Int32 | int, like: cute.Tensor) -> Any:
         q, query, head = self.block(step)
         both = self.problem.statistics.matrix(q, head)
         return [

@@ -1,8 +1,8 @@
 """Top-k sparse attention: `key_indices` lists the keys that each query sees.
 
 No two queries need have a key in common. But the heads of a GQA group share their token's list, so
-they are the rows of a tile, and its columns are a run of that list. Each lane reads one entry in 32.
-The producer gathers the keys that they name, and the consumer hides the columns that name none:
+they are the rows of a tile, and its columns are a run of that list. The producer gathers the keys
+that those entries name, and the consumer hides the columns that name none:
 
     entry                           its row of K and V    its column of S
     a key that the token sees       gathered              kept

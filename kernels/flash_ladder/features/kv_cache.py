@@ -7,7 +7,6 @@ page sizes, and on cards with no TMA, the trait `gather` has `cp.async` fetch ea
 Either way the table is read one step ahead, so that the producer does not wait for it.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,10 +19,8 @@ from flash_ladder.common.seqlens import SeqlenInfo
 from flash_ladder.features.paged_kv import PAGE_MAPS, GatherMaker, end_of_block
 from flash_ladder.features.serving import Serving
 from flash_ladder.features.split_tile import SplitTile, TileRing
-from flash_ladder.hardware.channel import Channel
-from flash_ladder.hardware.cluster import MulticastChannel
 from flash_ladder.hardware.fragments import WARP_ROWS
-from flash_ladder.hardware.row_gather import GatherChannel, Row, RowGather, my_row
+from flash_ladder.hardware.row_gather import Row, RowGather, my_row
 from flash_ladder.hardware.scalars import TileCoord, is_below, select
 
 
@@ -41,7 +38,7 @@ class Sources:
             shape = cfg.tile_k, -(-tensor.shape[1] // cfg.pad_to) * cfg.pad_to
             if cfg.has("gather"):
                 return RowGather(tensor, shape)
-            return GatherMaker(PAGE_MAPS, cfg.has("paired")).for_loads(tensor, shape)
+            return GatherMaker(PAGE_MAPS).for_loads(tensor, shape)
 
         K, V = problem.forward.K, problem.forward.V
         return Sources(source(K), None if cfg.has("latent") else source(V))
@@ -49,17 +46,6 @@ class Sources:
     @property
     def in_use(self) -> list[Any]:
         return [self.K] if self.V is None else [self.K, self.V]
-
-    def open(self, cfg: Config, which: int, readers: int) -> Channel:
-        """A channel for K alone, or V alone, which that many warps read by WGMMA."""
-        stream = [self.in_use[which]], cfg.slots
-        return channel_kind(cfg).open_all(stream, consumer_warps=readers)[0]
-
-
-def channel_kind(cfg: Config) -> type[Channel]:
-    if cfg.has("gather"):
-        return GatherChannel
-    return MulticastChannel if cfg.has("paired") else Channel
 
 
 @dataclass(frozen=True)
@@ -126,17 +112,18 @@ def produce(
     ring: TileRing,
     channel: Any,
     sets_pace: bool,
-    at_start: Callable[[SplitTile], None] = lambda tile: None,
+    prefetches_Q: bool = False,
 ) -> None:
     """A producer warp's loop, for a channel of K, of V, or of both.
 
-    `at_start` is anything more that it should do at the start of each work tile.
+    With `prefetches_Q`, it also has L2 fetch each work tile's Q, for a stage that loads that late.
     """
     t, n = Int32(0), Int32(0)
     while ring.wait(t):
         tile = ring.tile(t)
         entries = _look_up(cfg, problem, tile, Int32(0))
-        at_start(tile)
+        if cutlass.const_expr(prefetches_Q):
+            tile.prefetch_queries(problem, cfg.tile_q)
         for step in cutlass.range(tile.keys.count, unroll=1):
             found = _locate(cfg, problem, tile, step, entries)
             entries = _look_up(cfg, problem, tile, cutlass.min(step + 1, tile.keys.count - 1))
@@ -195,9 +182,8 @@ def _locate(
     return KeyRows(keys) if cfg.has("gather") else Blocks.of(*keys)
 
 
-def rows_of_keys(problem: Serving, tile: SplitTile, mine: list[tuple[Int32, Boolean]]) -> KeyRows:
-    """One warp: look up keys that lie anywhere. A lane has one in 32, and whether it is needed."""
-    keys = [Key(problem, tile, *each, _entry(problem, tile, *each)) for each in mine]
-    for key in keys:
-        key.report()
-    return KeyRows(keys)
+def rows_of_keys(problem: Serving, tile: SplitTile, index: Int32, is_needed: Boolean) -> KeyRows:
+    """One warp: look up 32 keys that lie anywhere in the sequence, one in each lane."""
+    key = Key(problem, tile, index, is_needed, _entry(problem, tile, index, is_needed))
+    key.report()
+    return KeyRows([key])

@@ -6,8 +6,7 @@ loads its Q tiles with `Gather` too.
 """
 
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, Protocol, cast
+from typing import Protocol, cast
 
 import cutlass
 from cutlass import Boolean, Int32, cute
@@ -19,7 +18,7 @@ from flash_ladder.common.seqlens import SeqlenInfo
 from flash_ladder.features import varlen
 from flash_ladder.features.bad_tables import ErrorLog
 from flash_ladder.features.varlen import RaggedMaps, RaggedTensorMap, VarlenSeqlens
-from flash_ladder.hardware import cluster, smem, tma
+from flash_ladder.hardware import smem, tma
 from flash_ladder.hardware.fragments import WARP_ROWS
 from flash_ladder.hardware.scalars import TileCoord, is_below
 from flash_ladder.hardware.tma import MapMaker
@@ -68,19 +67,9 @@ class Gather:
         shape, mine = self.pieces.tile_shape, self.pieces.slide(mine)
         for row_block in cutlass.range(self.tile_shape[0] // WARP_ROWS, unroll=4):
             coord = tuple(cute.arch.shuffle_sync(number, row_block) for number in mine)
-            load_strip = partial(self._load_strip, coord, buffer, barrier, row_block)
-            if cutlass.const_expr(self.pieces.multicasts):
-                cluster.for_my_half(self.tile_shape[1] // shape[1], load_strip)
-            else:
-                for strip in cutlass.range_constexpr(self.tile_shape[1] // shape[1]):
-                    load_strip(strip)
-
-    def _load_strip(
-        self, coord: Any, buffer: cute.Tensor, barrier: cute.Pointer, row_block: Int32, strip: Any
-    ) -> None:
-        shape = self.pieces.tile_shape
-        piece = cute.local_tile(buffer, shape, (row_block, strip))
-        self.pieces.plain.load(coord, piece, barrier, column=strip * shape[1])
+            for strip in cutlass.range_constexpr(self.tile_shape[1] // shape[1]):
+                piece = cute.local_tile(buffer, shape, (row_block, strip))
+                self.pieces.plain.load(coord, piece, barrier, column=strip * shape[1])
 
 
 @dataclass(frozen=True)
@@ -88,15 +77,15 @@ class GatherMaker:
     """A `MapMaker` for tiles whose blocks of 16 rows each come from a place of their own."""
 
     maps: RaggedMaps
-    multicast: bool = False
 
     def for_loads(
         self, tensor: cute.Tensor, tile_shape: tuple[int, int], swizzled: bool = True
     ) -> Gather:
         strip = smem.widest_strip(tensor.element_type, tile_shape[1])
         piece = WARP_ROWS, strip * 8 // tensor.element_type.width
-        pieces = self.maps.for_loads(tensor, piece, swizzled, self.multicast)
-        return Gather(cast(RaggedTensorMap, pieces), tile_shape)
+        return Gather(
+            cast(RaggedTensorMap, self.maps.for_loads(tensor, piece, swizzled)), tile_shape
+        )
 
 
 @cute.jit

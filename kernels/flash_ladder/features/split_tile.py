@@ -24,7 +24,7 @@ from flash_ladder.common.scheduler import Divisor
 from flash_ladder.common.seqlens import SeqlenInfo
 from flash_ladder.common.softmax import Scores
 from flash_ladder.features.serving import Serving
-from flash_ladder.hardware import cluster, fragments, mbarrier
+from flash_ladder.hardware import fragments, mbarrier
 from flash_ladder.hardware.copy import Line
 from flash_ladder.hardware.row_gather import Row, my_row
 
@@ -116,9 +116,9 @@ class SplitTile:
         return Line(self.q.matrix(problem.forward.Q, head)[token, None], row < self.rows)
 
     @cute.jit
-    def prefetch_queries(self, problem: Serving, first: Int32 | int, count: int) -> None:
-        """One warp: bring some of the tile's rows of Q into L2."""
-        for row in cutlass.range(first + cute.arch.lane_idx(), first + count, 32, unroll=1):
+    def prefetch_queries(self, problem: Serving, count: int) -> None:
+        """One warp: bring the tile's `count` rows of Q into L2."""
+        for row in cutlass.range(cute.arch.lane_idx(), count, 32, unroll=1):
             line = self._query_line(problem, self.row + row)
             if line.exists:
                 cute.arch.inline_ptx(
@@ -195,18 +195,3 @@ class TileRing:
     def _read(self, t: Int32) -> Posted:
         mine = self.numbers[None, t & SLOTS - 1]
         return Posted(*(cute.arch.make_warp_uniform(mine[i]) for i in range(cute.size(mine))))
-
-
-@dataclass(frozen=True)
-class PairedTileRing(TileRing):
-    """The ring of a cluster. The first CTA's scheduler warp posts each work tile to both."""
-
-    @cute.jit
-    def post(self, t: Int32, tile: Posted) -> None:
-        slot, lane = t & SLOTS - 1, cute.arch.lane_idx()
-        if lane < cluster.SIZE:
-            cluster.send(tile, self.numbers[None, slot].iterator, self.posted + slot, lane)
-
-    def wait(self, t: Int32) -> Boolean:
-        cluster.receive(self.posted + (t & SLOTS - 1), t // SLOTS & 1)
-        return self._read(t).blocks > 0

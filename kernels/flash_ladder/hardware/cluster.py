@@ -8,7 +8,7 @@ A CTA must outlive whatever its partner does to its shared memory. So the two `s
 touches the other's, and again before they exit.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,9 +22,9 @@ from flash_ladder.hardware.tma import TensorMap
 SIZE = 2
 
 
-def shape(clusters: Int32, size: int = SIZE) -> dict[str, Any]:
+def shape(clusters: Int32) -> dict[str, Any]:
     """The arguments of a launch. `block_idx()[0]` then numbers the clusters."""
-    return {"grid": (clusters, size, 1)} | ({"cluster": (1, size, 1)} if size > 1 else {})
+    return {"grid": (clusters, SIZE, 1), "cluster": (1, SIZE, 1)}
 
 
 def rank() -> Int32:
@@ -36,43 +36,6 @@ def sync() -> None:
     """Every thread of both CTAs: wait for all the others."""
     cute.arch.cluster_arrive()
     cute.arch.cluster_wait()
-
-
-@cute.jit
-def for_my_half(count: int, do: Callable[[Int32], None]) -> None:
-    """Of the numbers below `count`, one CTA takes the even ones, and the other the odd."""
-    for first in cutlass.range_constexpr(0, count, SIZE):
-        if first + SIZE <= count or rank() == 0:
-            do(first + rank())
-
-
-def send(words: Sequence[Int32], target: cute.Pointer, barrier: cute.Pointer, cta: Int32) -> None:
-    """One thread: store words in that CTA's shared memory, and then arrive at its barrier."""
-    first, full = (cute.arch.map_dsmem_ptr(each, cta).toint() for each in (target, barrier))
-    for i, word in enumerate(words):
-        cute.arch.inline_ptx(
-            f"st.shared::cluster.b32 [{{$r0}}+{4 * i}], {{$r1}};", read_only_args=[first, word]
-        )
-    cute.arch.inline_ptx(
-        "mbarrier.arrive.release.cluster.shared::cluster.b64 _, [{$r0}];", read_only_args=[full]
-    )
-
-
-@cute.jit
-def receive(barrier: cute.Pointer, phase: Int32) -> None:
-    """Wait for a phase that `send` completes. The usual wait acquires only within the CTA."""
-    while _is_complete(barrier, phase) == 0:
-        pass
-
-
-def _is_complete(barrier: cute.Pointer, phase: Int32) -> Int32:
-    return cute.arch.inline_ptx(
-        "{ .reg .pred done;"
-        " mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [{$r0}], {$r1};"
-        " selp.b32 {$w0}, 1, 0, done; }",
-        write_only_types=[Int32],
-        read_only_args=[barrier.toint(), phase],
-    )
 
 
 @dataclass(frozen=True)
@@ -93,11 +56,13 @@ class Multicast:
     def prefetch(self) -> None:
         self.strips.prefetch()
 
+    @cute.jit
     def load(self, coord: Any, buffer: cute.Tensor, barrier: cute.Pointer) -> None:
-        def load_strip(strip: Int32) -> None:
-            self.strips.load(coord, smem.strips(buffer, strip), barrier, smem.STRIP * strip)
-
-        for_my_half(self.tile_shape[1] // smem.STRIP, load_strip)
+        count = self.tile_shape[1] // smem.STRIP
+        for first in cutlass.range_constexpr(0, count, SIZE):
+            strip = first + rank()
+            if first + SIZE <= count or strip < count:
+                self.strips.load(coord, smem.strips(buffer, strip), barrier, smem.STRIP * strip)
 
 
 @dataclass(frozen=True)

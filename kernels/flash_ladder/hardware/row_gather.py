@@ -6,7 +6,7 @@ address by a shuffle. The tile ends up swizzled just as TMA would have left it.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import cutlass
@@ -52,25 +52,33 @@ class RowGather:
 
     tensor: cute.Tensor
     tile_shape: cutlass.Constexpr[tuple[int, int]]
+    warps: cutlass.Constexpr[int] = field(default=1, repr=False)  # reprs name the kernel
+    """How many producer warps share each tile. Each takes a block of a multiple of 8 rows."""
 
     def allocate(self, tiles: int) -> cute.Tensor:
         dtype = self.tensor.element_type
         return smem.allocate(dtype, smem.swizzled(dtype, (*self.tile_shape, tiles)))
 
+    @property
+    def first_row(self) -> Int32 | int:
+        """Where this warp's block starts. The warps that share a tile must be neighbours."""
+        height = self.tile_shape[0] // self.warps
+        return 0 if self.warps == 1 else height * (cute.arch.warp_idx() % self.warps)
+
     def load(self, rows: Rows, buffer: cute.Tensor) -> None:
-        """One warp: start the copies of one tile."""
+        """One warp: start the copies of its block of a tile, whose rows `rows` numbers from 0."""
         height, size = self.tile_shape[0], self.tensor.element_type.width // 8
         row_bytes, lane = self.tensor.shape[1] * size, cute.arch.lane_idx()
         down, across = quotient(lane, 8), _PIECE * (lane & 7)
         first = self.tensor.iterator.toint() + across
-        for top in range(0, height, 4):
+        for top in range(0, height // self.warps, 4):
             member = top % 32 // 4
             if member == 0:
                 mine = rows.row(self.tensor, top // 32)
                 existing = cute.arch.vote_ballot_sync(mine.exists) >> 8 * down
             offset = cute.arch.shuffle_sync(mine.offset, member, mask_and_clamp=_WITHIN_TEAM)
             swizzled = across ^ _PIECE * (top % 8 + down)
-            target = buffer.iterator.toint() + _STRIP * (top + down) + swizzled
+            target = buffer.iterator.toint() + _STRIP * (self.first_row + top + down) + swizzled
             for start in range(0, self.tile_shape[1] * size, _STRIP):
                 exists = (existing & 1 << member) != 0
                 if start + _STRIP > row_bytes:
@@ -109,8 +117,8 @@ class GatherChannel(Channel):
     @classmethod
     def open_all(cls, *streams: tuple[Sequence[Any], int], consumer_warps: int) -> list[Any]:
         barriers = [
-            (mbarrier.allocate(slots, 32), mbarrier.allocate(slots, consumer_warps))
-            for _, slots in streams
+            (mbarrier.allocate(slots, 32 * each[0].warps), mbarrier.allocate(slots, consumer_warps))
+            for each, slots in streams
         ]
         channels = [
             cls(tuple(sources), slots, tuple(each.allocate(slots) for each in sources), *pair)

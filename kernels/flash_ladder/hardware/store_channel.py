@@ -15,7 +15,7 @@ from flash_ladder.hardware.channel import Channel
 
 @dataclass(frozen=True)
 class StoreChannel(Channel):
-    """A producer calls `acquire`, stores to `tiles`, and `commit`s. One side needs a proxy fence."""
+    """A producer calls `acquire`, stores to `tiles`, and `commit`s. Either side must fence."""
 
     @staticmethod
     def open(*buffers: cute.Tensor, producer_warps: int, consumer_warps: int) -> "StoreChannel":

@@ -3,12 +3,14 @@
 `sm80.table_gradient` is the kernel. All the gradients are summed in one fp32 buffer, end to end.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from torch import Tensor
 
+from flash_ladder import ladder
 from flash_ladder.abi import Address, GradientScalars, Spec
 from flash_ladder.compiling import sources
 from flash_ladder.errors import UnsupportedError
@@ -18,8 +20,9 @@ from flash_ladder.runtime.options import Options
 from flash_ladder.runtime.sizes import Sizes
 
 _TRAITS = ("softcap", "dropout", "varlen")
-_WAVES = 4
-_LEAST_MEMBERS = 8  # for each CTA, which reads its entries and adds to their gradients once
+_OWN_COST = (
+    10  # a CTA reads its entries and adds to their gradients in the time of this many members
+)
 
 
 def marked(options: Options, wanted: Iterable[bool]) -> Options:
@@ -48,6 +51,7 @@ def specs(backward: Spec, options: Options) -> tuple[Spec, ...]:
     """The kernels to launch beside that backward: one for each read of a learned table."""
     mods, found = backward.program, []
     traits = tuple(trait for trait in backward.traits if trait in _TRAITS)
+    traits += ("wgmma",) * ladder.STAGES[backward.kernel].hardware.uses_wgmma
     for read, derivative in mods.derivatives.items():
         if not options.learned >> mods.table_of(read) & 1:
             continue
@@ -85,6 +89,13 @@ def scalars(
     groups = math.prod(size for name, size in zip("bh", front, strict=True) if name in varies)
     members, facts = math.prod(front) // groups, splitting.facts_of(spec)
     parts = math.ceil(call.queries / facts["tile_q"]), math.ceil(call.keys / facts["tile_k"])
-    wanted = math.ceil(_WAVES * sm_count / (groups * math.prod(parts)))
-    member_parts = 1 if ordered else max(min(wanted, members // _LEAST_MEMBERS), 1)
+    member_parts = 1 if ordered else _member_parts(groups * math.prod(parts), members, sm_count)
     return GradientScalars(gradient, groups, members, *parts, member_parts)
+
+
+@functools.lru_cache(maxsize=1024)
+def _member_parts(tiles: int, members: int, sm_count: int) -> int:
+    def time(parts: int) -> int:
+        return math.ceil(tiles * parts / sm_count) * (_OWN_COST + math.ceil(members / parts))
+
+    return min(range(1, min(members, sm_count) + 1), key=time)

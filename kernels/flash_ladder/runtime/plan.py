@@ -213,7 +213,7 @@ def _make(
     tmem_stands_in = any(s.hardware.uses_tmem and s.stands_in_on(capability) for s in stages)
     packs_gqa = varlen or "page_table" in tables or requirements.packs_heads(forward, needs, sizes)
     traits = requirements.forward_traits(forward, needs, scale, packs_gqa, storage.v_by_key)
-    traits |= requirements.load_traits(forward, needs, arch, sizes, storage.is_latent)
+    traits |= requirements.load_traits(forward, needs, arch, storage.is_latent)
     of_backward = None
     if worker:
         its_traits = requirements.backward_traits(worker, needs, varlen, storage.is_latent)

@@ -15,7 +15,6 @@ LEAST_POSITIVE_SCALE = 1e-30  # safely above what fp32 flushes to zero
 
 _FEW_ROWS, _MANY_KEYS = 64, 1024  # for one KV head of one sequence
 _FEW_QUERIES = 32
-_WARP_MMA_ROWS = 32
 _WORTH_SPLITTING = 2048  # planning and merging tall splits take as long as a tile of this many keys
 _MOD_OF_RESULT = {
     "score": "score_mod",
@@ -38,7 +37,6 @@ def needs_of(
     dtype, dims = str(q.dtype).removeprefix("torch."), (int(q.shape[-1]), int(v.shape[-1]))
     odd_pages = [ladder.ODD_PAGES] * serving.has_odd_pages(k, tables)
     wide_tables = [ladder.LEARNED_AND_WIDE] * bool(options.learned and max(dims) > 256)
-    may_choose = options.forward is None and options.num_splits != 1
     return ladder.Needs(
         dtype,
         *dims,
@@ -49,7 +47,6 @@ def needs_of(
         decodes=options.num_splits != 1 and _reads_a_cache(q, k, tables, batch),
         bias_tiles=max(dims) <= 128 and _suits_tiles(q, k, tables, captured, options, batch),
         reads_by_pair=program.parse(options.mods).reads_by_pair,
-        few_rows=may_choose and q.shape[:-1].numel() <= _WARP_MMA_ROWS * batch * k.shape[-2],
     )
 
 
@@ -119,14 +116,13 @@ def forward_traits(
 
 
 def load_traits(
-    stage: ladder.Stage, needs: ladder.Needs, arch: str, sizes: Sizes, is_latent: bool
+    stage: ladder.Stage, needs: ladder.Needs, arch: str, is_latent: bool
 ) -> dict[str, bool]:
     """How a serving stage loads K and V."""
     uses_tma = cards.has_tma(arch) and not needs.options & {ladder.ODD_PAGES, "key_indices"}
     return {
         "gather": stage.serves and not uses_tma,
         "latent": is_latent and stage.accepts.leaves is not None,
-        "paired": stage.pairs_ctas and uses_tma and sizes.queries * sizes.group > _FEW_ROWS,
     }
 
 

@@ -39,10 +39,9 @@ def tiles_and_ctas(spec: Spec, sm_count: int) -> tuple[int, int, int]:
     facts = facts_of(spec)
     # Registers allow at most two CTAs of a backward, or of a serving stage, on an SM.
     per_sm = max(min(cards.shared_limit(spec.arch) // facts["shared_bytes"], 2), 1)
-    ctas = sm_count * per_sm
-    if ladder.STAGES[spec.kernel].accepts.leaves:  # these take all the registers, and may pair up
-        ctas = sm_count // (2 if "paired" in spec.traits else 1)
-    return facts["tile_q"], facts["tile_k"], ctas
+    if ladder.STAGES[spec.kernel].accepts.leaves:  # one of these takes all the registers
+        per_sm = 1
+    return facts["tile_q"], facts["tile_k"], sm_count * per_sm
 
 
 @functools.cache

@@ -1,8 +1,8 @@
 """sm120_fwd_wide: wide heads on warp MMA, with the head dim split over four warps.
 
 WGMMA has 64 rows, however few heads there are. Warp MMA has 16, which is all that latent decoding
-needs once tensor parallelism has left a card 8 or 16 heads. So Hopper uses this stage for those,
-and the cards from Ampere on use it for every wide head.
+needs once tensor parallelism has left a card 8 or 16 heads. Hopper gains nothing by that, as such
+a call waits for memory anyway. The other cards, from Ampere on, use this stage for every wide head.
 
 A *team* of four warps shares 16 rows. Each warp holds a quarter of Q's columns, and so gets only a
 part of each score. The team adds those parts through shared memory. Then each warp does the same

@@ -97,6 +97,7 @@ def add_up(cfg: Config, gradient: Gradient, problem: Backward, tile: Any) -> Non
     weights = smem.allocate(cfg.dtype, forward.swizzled(cfg, (cfg.tile_k, cfg.tile_q)))
     totals = [fragments.zeros(CHUNK // 2) for _ in range(0, gradient.width(cfg), CHUNK)]
     left = [(matrix, sweep.first) for matrix in sweep.resident()]
+    sweep = sweep.for_rows(row, fragments.allocate(share))
 
     for step in cutlass.range(sweep.steps, unroll=1):
         sequence, first, head = sweep.block(step)
@@ -106,7 +107,7 @@ def add_up(cfg: Config, gradient: Gradient, problem: Backward, tile: Any) -> Non
         cute.arch.sync_threads()
 
         B.start(*right[gradient.kept], 0)
-        prepared = sweep.prepare(step, row, share * part, S)
+        prepared = sweep.prepare(step, share * part, S)
         mine = cute.local_tile(weights, (WARP_ROWS, share), (row_block, part))
         copy.store(sweep.weights(step, row, share * part, S, dP, prepared), mine, by=copy.plain)
         for chunk in cutlass.range_constexpr(len(totals)):

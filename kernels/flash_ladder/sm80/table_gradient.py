@@ -12,7 +12,8 @@ sequences and heads that read the same entries. The sum stays in registers until
     backward           keeps keys       streams queries    sums dK and dV
     table gradient     keeps pairs      streams members    sums dS
 
-The cost: S and dP are computed once more, which is two GEMMs beside the backward's five.
+The cost: S and dP are computed once more, which is two GEMMs beside the backward's five. They are
+WGMMAs beside a Hopper stage, and else warp MMAs.
 
 A launch serves one read in the mod's program, whose "slope" is here the derivative by that read.
 """
@@ -32,14 +33,12 @@ from flash_ladder.common.problem import Backward, Shape, Statistics
 from flash_ladder.common.scheduler import QueryTile
 from flash_ladder.common.softmax import Scores
 from flash_ladder.features.score_mod import Mods
-from flash_ladder.hardware import copy, fragments, mma, smem
+from flash_ladder.hardware import copy, fragments, mma, smem, wgmma
 from flash_ladder.hardware.fragments import WARP_ROWS
 from flash_ladder.hardware.loads import Loader
 from flash_ladder.hardware.scalars import divide, global_array, quotient, select
 from flash_ladder.hardware.smem import rows_of
 from flash_ladder.sm80 import forward
-
-KEYS = 32  # at a time: the sum and the entries leave registers for no more of S and dP
 
 
 def configure(spec: Spec) -> Config:
@@ -48,7 +47,7 @@ def configure(spec: Spec) -> Config:
     columns = largest.width + largest.width_v
     largest = replace(largest, resident_in_registers=columns <= 128)
     only_adds = spec.program.results.keys() == {"score", "slope"} and spec.program.bias is not None
-    has_registers = columns <= 128 and only_adds and not spec.traits
+    has_registers = columns <= 128 and only_adds and set(spec.traits) <= {"wgmma"}
     shapes = [(128, 128)] * has_registers + [(128, 64), (64, 64), (64, 32), (32, 32), (16, 32)]
     room = cards.shared_limit(spec.arch) // largest.slots - 1024  # less that of the statistics
     tile_q, tile_k = next(shape for shape in shapes if 2 * sum(shape) * columns <= room)
@@ -210,7 +209,7 @@ def sum_tile(
     cute.arch.sync_threads()  # before another tile's loads take the slots
     # A shuffle hides that these are as before. Else every entry's index is kept through the loop.
     query, key = map(cute.arch.make_warp_uniform, (query, key))
-    scatter(replace(mods, query=query, key=key), total, gradient)
+    add_to_gradient(cfg, replace(mods, query=query, key=key), total, gradient)
 
 
 def add_member(
@@ -223,22 +222,60 @@ def add_member(
 ) -> None:
     """Add one member's dS, times the score's derivative, to a warp's `total`."""
     cfg, warp = scores.cfg, cute.arch.warp_idx()
+    by_wgmma = cfg.has("wgmma") and cfg.tile_q % wgmma.ROWS == 0
+    keys = min(64 if by_wgmma else 32, cfg.tile_k)  # at a time, for want of registers
     all_Q, all_dO, K, V, statistics = tiles
     Q, dO = (rows_of(each, WARP_ROWS, warp) for each in (all_Q, all_dO))
-    if cfg.resident_in_registers:
+    if by_wgmma:
+        cute.arch.fence_view_async_shared()  # `cp.async` writes as a store does, unseen by WGMMA
+        Q, dO = wgmma.my_rows(all_Q, warp), wgmma.my_rows(all_dO, warp)
+    elif cfg.resident_in_registers:
         Q, dO = copy.load(Q), copy.load(dO)
     LSE, sum_OdO = (
-        copy.load_per_row(statistics[which, None], WARP_ROWS * warp, fragments.allocate(KEYS))
+        copy.load_per_row(statistics[which, None], WARP_ROWS * warp, fragments.allocate(keys))
         for which in (Statistics.LSE, Statistics.SUM_ODO)
     )
-    for block, column in enumerate(range(0, cfg.tile_k, KEYS)):
-        here = scores.at(key=key + column, entries=fragments.columns_from(entries, column, KEYS))
-        S, dP = mma.product(Q, rows_of(K, KEYS, block)), mma.product(dO, rows_of(V, KEYS, block))
+    for block, column in enumerate(range(0, cfg.tile_k, keys)):
+        here = scores.at(key=key + column, entries=fragments.columns_from(entries, column, keys))
+        operands = (Q, rows_of(K, keys, block)), (dO, rows_of(V, keys, block))
+        S, dP = _by_wgmma(operands) if by_wgmma else (mma.product(*each) for each in operands)
         P = gradients.probabilities(here, S, LSE)
         tile.mask.apply(P, tile.row + WARP_ROWS * warp, key + column, hidden=0.0)
         gradients.softmax_backward(here, here.times_mod_slope(P, S), dP, sum_OdO)
-        part = fragments.flat(fragments.columns_from(total, column, KEYS))
+        part = fragments.flat(fragments.columns_from(total, column, keys))
         part.store(part.load() + fragments.flat(dP).load())
+
+
+def _by_wgmma(operands: tuple[tuple[cute.Tensor, cute.Tensor], ...]) -> list[cute.Tensor]:
+    products = [fragments.allocate(cute.size(B, mode=[0])) for _, B in operands]
+    for product, (A, B) in zip(products, operands, strict=True):
+        wgmma.gemm(product, A, B)
+    wgmma.wait()
+    return products
+
+
+@cute.jit
+def add_to_gradient(cfg: Config, mods: Mods, total: cute.Tensor, gradient: Int64) -> None:
+    """A bias's entries lie as the pairs do, so from Hopper on a whole tile adds two at a time."""
+    if cutlass.const_expr(cfg.has("wgmma") and mods.program.bias == mods.learned_read):
+        *_, rows, columns = mods.tables[mods.program.table_of(mods.learned_read)].shape
+        is_inside = (mods.query + WARP_ROWS <= rows) & (mods.key + cfg.tile_k <= columns)
+        first, exists = mods.entry_number(mods.query + fragments.row(0), mods.key)
+        if cute.arch.vote_all_sync(is_inside & exists & ((columns | gradient >> 2) & 1 == 0)):
+            _add_in_pairs(total, gradient + 4 * (first + fragments.first_column()), columns)
+        else:
+            scatter(mods, total, gradient)
+    else:
+        scatter(mods, total, gradient)
+
+
+def _add_in_pairs(total: cute.Tensor, first: Int64, columns: Int32) -> None:
+    for r, c in itertools.product(range(2), range(0, fragments.shape(total)[1], 2)):
+        target = first + 4 * (8 * r * Int64(columns) + fragments.column_offset(c))
+        cute.arch.inline_ptx(
+            "red.relaxed.gpu.global.add.v2.f32 [{$r0}], { {$r1}, {$r2} };",
+            read_only_args=[target, total[r, c], total[r, c + 1]],
+        )
 
 
 def scatter(mods: Mods, total: cute.Tensor, gradient: Int64) -> None:

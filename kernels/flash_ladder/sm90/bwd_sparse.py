@@ -16,17 +16,17 @@ waits for the tensor cores and the second for L2, so they run side by side, on n
 The cost: the atomic adds land in any order, so dK and dV differ in their last bits from run to run.
 
     barrier      who arrives                          who waits      what becomes safe
-    K, V full    each lane of that step's producer    the readers    reading the tile
+    K, V full    each lane of each producer warp      the readers    reading the tile
     the others   see `sm90_bwd_wide`
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Int32, cute
+from cutlass import Int32, Int64, cute
 
 from flash_ladder.common import gradients, sweeps
 from flash_ladder.common.config import Config
@@ -38,14 +38,14 @@ from flash_ladder.hardware import copy, dependent_launch, fragments, row_gather,
 from flash_ladder.hardware.fragments import WARP_ROWS
 from flash_ladder.hardware.loads import Loader
 from flash_ladder.hardware.row_gather import GatherChannel, Row, RowGather
-from flash_ladder.hardware.scalars import divide
+from flash_ladder.hardware.scalars import divide, select
 from flash_ladder.hardware.smem import STRIP, transposed
 from flash_ladder.sm90 import bwd_wide, roles, wide
 from flash_ladder.sm90.bwd_wide import Budget, Shared
 
 HEADS, PLACES = 128, 128  # a step of `scatter` sums over these heads, for these places of a list
 SCATTER_THREADS = 2 * wgmma.THREADS
-SCATTER_SHARE = 50  # per cent of the SMs
+SCATTER_SHARE = 51  # per cent of the SMs
 P, DS = 0, 1  # their places in the scratch
 
 
@@ -134,6 +134,7 @@ class ListSweep:
 
     token: Token
     first: Int32
+    statistics: Any = None
 
     @property
     def _size(self) -> int:
@@ -146,10 +147,12 @@ class ListSweep:
     def resident(self) -> list[cute.Tensor]:
         return [self.token.by_head(t) for t in (self.token.problem.Q, self.token.problem.dO)]
 
-    def prepare(self, step: Int32, row: Int32, skip: int, like: cute.Tensor) -> Any:
-        entry = self.token.list.read(self._size * step + cute.arch.lane_idx())
+    def for_rows(self, row: Int32, like: cute.Tensor) -> "ListSweep":
         both = (self.token.statistic(which) for which in (Statistics.LSE, Statistics.SUM_ODO))
-        return entry, *(copy.load_per_row(vector, row, like) for vector in both)
+        return replace(self, statistics=[copy.load_per_row(each, row, like) for each in both])
+
+    def prepare(self, step: Int32, skip: int, like: cute.Tensor) -> Any:
+        return self.token.list.read(self._size * step + cute.arch.lane_idx()), *self.statistics
 
     def weights(
         self, step: Int32, row: Int32, skip: int, S: cute.Tensor, dP: Any, prepared: Any
@@ -186,10 +189,8 @@ def sum_dQ(budget: cutlass.Constexpr[Budget], work: Round) -> None:
     roles.leave_if(index == work.count)
     token = work.token(index)
     roles.leave_if(~token.tile.exists)
-    K, V = (
-        RowGather(problem.K, (cfg.tile_q, cfg.width)),
-        RowGather(problem.V, (cfg.tile_q, cfg.width_v)),
-    )
+    both = zip((problem.K, problem.V), (cfg.width, cfg.width_v), strict=True)
+    K, V = (RowGather(tensor, (cfg.tile_q, width), warps=4) for tensor, width in both)
     shared = Shared.open(budget, GatherChannel, (K,) if cfg.has("latent") else (K, V))
     sweep = ListSweep(token, wgmma.ROWS * part)
     bwd_wide.take_roles(budget, sweep, shared, partial(gather, sweep, shared))
@@ -208,14 +209,14 @@ class ListedRows:
 
 @cute.jit
 def gather(sweep: ListSweep, shared: Shared) -> None:
-    """The producer warps take the steps in turn, as in `sm90_fwd_sparse`."""
-    producers = min(4, *(channel.slots for channel in shared.streamed))
-    if wide.warp() < producers:
-        for step in cutlass.range(wide.warp(), sweep.steps, producers, unroll=1):
-            entry = sweep.token.list.read(32 * step + row_gather.my_row())
-            for which in cutlass.range_constexpr(len(shared.streamed)):
-                shared.streamed[-1 - which].load(step, ListedRows(sweep.token.tile, entry))
-        cast(GatherChannel, shared.streamed[0]).close()
+    """Each of the four producer warps copies 8 keys of every step."""
+    channels = cast(tuple[GatherChannel, ...], shared.streamed)
+    column = cast(RowGather, channels[0].sources[0]).first_row + (row_gather.my_row() & 7)
+    for step in cutlass.range(sweep.steps, unroll=1):
+        rows = ListedRows(sweep.token.tile, sweep.token.list.read(32 * step + column))
+        for which in cutlass.range_constexpr(len(channels)):
+            channels[-1 - which].load(step, rows)  # V first, as dP comes first
+    channels[0].close()
 
 
 def slice_width(cfg: Config, which: int) -> int:
@@ -226,51 +227,59 @@ def slice_width(cfg: Config, which: int) -> int:
 
 @cute.kernel
 def scatter(cfg: cutlass.Constexpr[Config], work: Round) -> None:
-    """All the CTAs take one slice of columns before the next, so L2 need hold only that slice."""
+    """All the CTAs take one slice of columns before the next, so L2 need hold only that slice.
+
+    Each takes an even share of a slice's steps, whatever tokens it cuts.
+    """
     dependent_launch.let_next_start(cfg.spec.arch)
     weights = smem.allocate(cfg.dtype, smem.swizzled(cfg.dtype, (HEADS, PLACES, 2)))
     room = smem.allocate(cfg.dtype, smem.swizzled(cfg.dtype, (HEADS, 4 * STRIP)))
-    ctas, item = cute.arch.grid_dim()[0], cute.arch.block_idx()[0]
-    per_slice = work.count * cute.ceil_div(work.heads, HEADS)
+    steps = cute.ceil_div(work.problem.lists.weights.shape[3], PLACES)
+    total, cta = (
+        Int64(work.count * cute.ceil_div(work.heads, HEADS) * steps),
+        cute.arch.block_idx()[0],
+    )
+    start, end = (Int32(total * each // cute.arch.grid_dim()[0]) for each in (cta, cta + 1))
     for which in cutlass.range_constexpr(2):
         width = slice_width(cfg, which)
-        items = per_slice * cute.ceil_div((cfg.width_v, cfg.width)[which], width)
-        while item < items:
-            which_slice, rest = divide(item, per_slice)
-            block, index = divide(rest, work.count)
-            token, buffers = work.token(index), (weights, smem.strips(room, 0, width // STRIP))
-            if token.tile.exists:
-                add_slice(token, which, HEADS * block, width * which_slice, buffers)
-            item += ctas
-        item -= items
+        buffers = weights, smem.strips(room, 0, width // STRIP)
+        for column in cutlass.range(0, (cfg.width_v, cfg.width)[which], width, unroll=1):
+            for item in cutlass.range(start // steps, cute.ceil_div(end, steps), unroll=1):
+                block, index = divide(item, work.count)
+                mine = cutlass.max(start - item * steps, 0), cutlass.min(end - item * steps, steps)
+                token = work.token(index)
+                if token.tile.exists & (start < end):
+                    add_slice(token, which, (HEADS * block, column), mine, buffers)
 
 
 @cute.jit
-def add_slice(token: Token, which: int, head: Int32, column: Int32, buffers: tuple) -> None:
-    """`dV += P^T dO`, or `dK += dS^T Q`, for the heads and the columns from those on."""
-    problem, (weights, right), loader = token.problem, buffers, Loader(SCATTER_THREADS)
-    tile, warp = token.tile, cute.arch.warp_idx()
+def add_slice(token: Token, which: int, corner: tuple, steps: tuple, buffers: tuple) -> None:
+    """`dV += P^T dO`, or `dK += dS^T Q`, from the `corner`'s head and column on, in those steps."""
+    problem, (head, column), (weights, right) = token.problem, corner, buffers
+    tile, warp, loader = token.tile, cute.arch.warp_idx(), Loader(SCATTER_THREADS)
     sums = tile.k.matrix((problem.lists.dV_sum, problem.lists.dK_sum)[which], tile.head_kv)
-    steps = cute.ceil_div(cute.size(token.list.entries), PLACES)
+    strips = cute.size(right, mode=[1]) // STRIP
 
     cute.arch.sync_threads()  # every warp has finished with the last slice
     loader.start(token.by_head((problem.dO, problem.Q)[which]), head, right, column)
-    loader.start(token.stored(which), head, weights[None, None, 0])
-    for step in cutlass.range(steps, unroll=1):
-        stored = (PLACES * step + WARP_ROWS * warp + fragments.row(r) for r in range(2))
-        entries = [token.list.read(place_of(each)) for each in stored]
+    loader.start(token.stored(which), head, weights[None, None, steps[0] & 1], PLACES * steps[0])
+    for step in cutlass.range(steps[0], steps[1], unroll=1):
+        first = PLACES * step + WARP_ROWS * warp + (fragments.row(0) & ~1)
+        entries = [token.list.read(place_of(first + row)) for row in (0, 1, 8, 9)]
         wide.wait_for_copies(SCATTER_THREADS)
-        if step + 1 < steps:
+        mine = transposed(smem.strips(weights[None, None, step & 1], warp >> 2))
+        parts = [fragments.allocate(STRIP) for _ in range(strips)]
+        for i in cutlass.range_constexpr(strips):
+            wgmma.gemm(parts[i], mine, transposed(smem.strips(right, i)))
+        if step + 1 < steps[1]:
             later = weights[None, None, step + 1 & 1]
             loader.start(token.stored(which), head, later, PLACES * (step + 1))
-        rows = fragments.allocate(cute.size(right, mode=[1]))
-        mine = smem.strips(weights[None, None, step & 1], warp >> 2)
-        wgmma.gemm(rows, transposed(mine), transposed(right))
-        wgmma.wait()
-        if cutlass.const_expr(which == DS):
-            fragments.scale(rows, problem.scores.scale)
-        for r in cutlass.range_constexpr(2):
-            add_row(rows[r, None], sums[entries[r].key, None], column, entries[r].is_seen)
+        for i in cutlass.range_constexpr(strips):
+            wgmma.wait(pending=strips - 1 - i)
+            scale = problem.scores.scale if cutlass.const_expr(which == DS) else 1.0
+            for r in cutlass.range_constexpr(2):
+                values = parts[i][r, None].load() * scale
+                add_rows(values, sums, entries[2 * r : 2 * r + 2], column + STRIP * i)
 
 
 def place_of(stored: Int32) -> Int32:
@@ -280,16 +289,28 @@ def place_of(stored: Int32) -> Int32:
 
 
 @cute.jit
-def add_row(values: cute.Tensor, line: cute.Tensor, column: Int32, exists: Boolean) -> None:
-    """Add one of a thread's rows, 16 bytes at a time.
+def add_rows(
+    values: cute.TensorSSA, sums: cute.Tensor, entries: list[Entry], column: Int32
+) -> None:
+    """Two neighbouring quads: add a strip of each one's row to the keys that the entries name.
 
     Of each 16 columns a lane has two pairs, 8 apart. The sums keep those four side by side, and the
-    host puts them in order when it rounds them.
+    host puts them in order. The quads trade halves, so that together they add 128 bytes of one row.
     """
-    first = line.iterator + column + 4 * (cute.arch.lane_idx() & 3)
-    for i in cutlass.range_constexpr(cute.size(values) // 4):
-        if exists & (column + 16 * i < cute.size(line)):
-            cute.arch.inline_ptx(
-                "red.relaxed.gpu.global.add.v4.f32 [{$r0}], { {$r1}, {$r2}, {$r3}, {$r4} };",
-                read_only_args=[(first + 16 * i).toint(), *(values[4 * i + j] for j in range(4))],
-            )
+    lane = cute.arch.lane_idx()
+    is_odd = lane & 4 != 0
+    for i in cutlass.range_constexpr(STRIP // 32):
+        left, right = ([values[8 * i + half + j] for j in range(4)] for half in (0, 4))
+        got = [
+            cute.arch.shuffle_sync_bfly(select(is_odd, a, b), 4)
+            for a, b in zip(left, right, strict=True)
+        ]
+        first = column + 32 * i + 4 * (lane & 7)
+        for row in cutlass.range_constexpr(2):
+            pairs = zip(*((got, left), (right, got))[row], strict=True)
+            four = [select(is_odd, a, b) for a, b in pairs]
+            if entries[row].is_seen & (first < sums.shape[1]):
+                cute.arch.inline_ptx(
+                    "red.relaxed.gpu.global.add.v4.f32 [{$r0}], { {$r1}, {$r2}, {$r3}, {$r4} };",
+                    read_only_args=[(sums[entries[row].key, None].iterator + first).toint(), *four],
+                )

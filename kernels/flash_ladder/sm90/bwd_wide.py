@@ -167,12 +167,15 @@ def score(budget: Budget, sweep: Any, shared: Shared) -> None:
     S = fragments.allocate(cfg.tile_q)
     dP = fragments.allocate(cfg.tile_q) if cutlass.const_expr(needs_dP) else None
     tail = fragments.zeros(budget.tail) if cutlass.const_expr(budget.tail > 0) else None
+    sweep = sweep.for_rows(row, S)
 
     for step in cutlass.range(sweep.steps, unroll=1):
-        prepared = sweep.prepare(step, row, 0, S)
+        streamed = shared.streamed[-int(needs_dP)].wait(step)
+        prepared = sweep.prepare(step, 0, S)
         if cutlass.const_expr(needs_dP):
-            for_dP.gemm(dP, shared.streamed[-1].wait(step))
-        streamed = shared.streamed[0].wait(step)
+            for_dP.gemm(dP, streamed)
+        if cutlass.const_expr(needs_dP and len(shared.streamed) == 2):
+            streamed = shared.streamed[0].wait(step)
         for_S.gemm(S, streamed)
         wgmma.wait()
         if cutlass.const_expr(len(shared.streamed) == 2):
@@ -182,7 +185,8 @@ def score(budget: Budget, sweep: Any, shared: Shared) -> None:
             rest = smem.strips(streamed, wide.MOST_SUMMED // STRIP)
             wgmma.gemm(tail, weights, transposed(rest), accumulate=True)
             wgmma.wait()
-        shared.weights.give(step, weights, None)
+        shared.weights.write(step, weights, None)
+        shared.weights.commit(step)
 
     if cutlass.const_expr(tail is not None):
         sweep.store(tail, row, wide.MOST_SUMMED)
@@ -192,6 +196,9 @@ def score(budget: Budget, sweep: Any, shared: Shared) -> None:
 def add_up(budget: Budget, sweep: Any, shared: Shared, columns: range) -> None:
     total, channel = fragments.zeros(len(columns)), shared.streamed[budget.gradient.kept]
     for step in cutlass.range(sweep.steps, unroll=1):
-        shared.weights.add(step, total, channel.wait(step), columns)
+        is_awaited = budget.gradient.needs_dP  # by the score warps, which then read it too
+        streamed = channel.tiles(step)[0] if cutlass.const_expr(is_awaited) else channel.wait(step)
+        shared.weights.wait(step)
+        shared.weights.add(step, total, streamed, columns)
         channel.release(step)
     sweep.store(total, first_row(sweep), columns.start)

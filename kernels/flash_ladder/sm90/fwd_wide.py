@@ -6,13 +6,10 @@ holds P back until it has issued the next S. The sum warpgroups' GEMMs then run 
     score    | S 0 | softmax 0 | S 1 | softmax 1 | S 2 | softmax 2 |
     sum                              | O += P V 0 |    | O += P V 1 |
 
-A CTA has only 64 rows, so it does half the usual work on each byte that it reads from L2. Two
-traits win that back:
+With the trait `latent`, V is K's first columns, so one tile in shared memory serves both GEMMs.
 
-- `latent`: V is K's first columns, so one tile in shared memory serves both GEMMs;
-- `paired`: two CTAs take 128 rows, and TMA multicasts K and V to them (`hardware.cluster`).
-
-The cost: P goes through shared memory, and Q is loaded only when the tile before it is done.
+The cost: P goes through shared memory, Q is loaded only when the tile before it is done, and with
+64 rows a CTA does half the usual work on each byte that it reads from L2.
 
     barrier          who arrives                  who waits        what becomes safe
     posted, loaded   see `features.split_tile`
@@ -38,11 +35,12 @@ from flash_ladder.common.softmax import Softmax, rescale_lazily
 from flash_ladder.features import bad_tables, kv_cache, split_kv
 from flash_ladder.features.kv_cache import Sources
 from flash_ladder.features.serving import Serving
-from flash_ladder.features.split_tile import PairedTileRing, SplitTile, TileRing
+from flash_ladder.features.split_tile import SplitTile, TileRing
 from flash_ladder.features.stream_k import Batch, StreamKScheduler
-from flash_ladder.hardware import cluster, dependent_launch, fragments, wgmma
+from flash_ladder.hardware import dependent_launch, fragments, wgmma
 from flash_ladder.hardware.channel import Channel
 from flash_ladder.hardware.fragments import WARP_ROWS
+from flash_ladder.hardware.row_gather import GatherChannel
 from flash_ladder.sm90 import wide
 from flash_ladder.sm90.wide import Handover, Resident
 
@@ -82,72 +80,63 @@ def launch(cfg: Config, problem: Serving, stream: CUstream) -> None:
 
 def start(kernel: Any, cfg: Config, problem: Serving, stream: CUstream) -> None:
     """Launch this stage's kernel, or one like it, and then the split-KV combine kernel."""
-    grid = cluster.shape(problem.grid.ctas, cfg.tile_q // wgmma.ROWS)
     kernel(cfg, problem, Sources.of(problem, cfg)).launch(
-        **grid, block=wide.THREADS, min_blocks_per_mp=1, stream=stream, use_pdl=True
+        grid=problem.grid.ctas, block=wide.THREADS, min_blocks_per_mp=1, stream=stream, use_pdl=True
     )
     split_kv.launch(cfg, problem, stream)
 
 
 @cute.kernel
 def kernel(cfg: cutlass.Constexpr[Config], problem: Serving, sources: Sources) -> None:
-    shared = Shared.open(cfg, open_ring(cfg, problem), partial(sources.open, cfg))
+    ring = TileRing.open(problem, cfg.tile_k)
+    shared = Shared.open(
+        cfg, ring, lambda i, readers: channel_of(cfg, [sources.in_use[i]], readers)
+    )
     attend(cfg, shared, partial(load, cfg, shared))
 
 
-def open_ring(cfg: Config, problem: Serving) -> TileRing:
-    return (PairedTileRing if cfg.has("paired") else TileRing).open(problem, cfg.tile_k)
+def channel_of(cfg: Config, sources: list[Any], readers: int) -> Channel:
+    kind = GatherChannel if cfg.has("gather") else Channel
+    return kind.open_all((sources, cfg.slots), consumer_warps=readers)[0]
 
 
 @cute.jit
 def load(cfg: Config, shared: Shared) -> None:
     """The producer warps that do not schedule."""
+    ring = shared.tiles
     if wide.warp() == 1:
-        load_keys(cfg, shared.tiles, shared.K)
+        kv_cache.produce(cfg, ring.problem, ring, shared.K, sets_pace=True, prefetches_Q=True)
     elif not cfg.has("latent") and wide.warp() == 2:
-        kv_cache.produce(cfg, shared.tiles.problem, shared.tiles, shared.V, sets_pace=False)
-
-
-def load_keys(cfg: Config, ring: TileRing, channel: Channel) -> None:
-    """This warp runs a few steps ahead of the score warps, so it also brings their Q into L2."""
-
-    def prefetch(tile: SplitTile) -> None:
-        tile.prefetch_queries(ring.problem, wgmma.ROWS * cluster.rank(), wgmma.ROWS)
-
-    kv_cache.produce(cfg, ring.problem, ring, channel, sets_pace=True, at_start=prefetch)
+        kv_cache.produce(cfg, ring.problem, ring, shared.V, sets_pace=False)
 
 
 @cute.jit
 def attend(cfg: Config, shared: Shared, load: Callable[[], None]) -> None:
     """Every thread: plan the batch, and then do its warpgroup's job on each work tile."""
-    if cutlass.const_expr(cfg.has("paired")):
-        cluster.sync()
     dependent_launch.wait(cfg.spec.arch)
     scheduler = StreamKScheduler.plan(cfg, shared.tiles.problem, shared.batch)
     dependent_launch.let_next_start(cfg.spec.arch)
     jobs = partial(produce, scheduler, shared, load), partial(score, cfg, shared)
     wide.take_roles(*jobs, partial(add_up, cfg, shared), cfg.width_v, producer_registers=40)
-    if cutlass.const_expr(cfg.has("paired")):
-        cluster.sync()
 
 
 @cute.jit
 def produce(scheduler: StreamKScheduler, shared: Shared, load: Callable[[], None]) -> None:
     if wide.warp() > 0:
         load()
-    elif cluster.rank() == 0:
+    else:
         scheduler.post_all(shared.tiles)
 
 
 def first_row(tile: SplitTile) -> Int32:
     """The first of this warp's 16 packed rows."""
-    return tile.row + wgmma.ROWS * cluster.rank() + WARP_ROWS * wide.warp()
+    return tile.row + WARP_ROWS * wide.warp()
 
 
 @cute.jit
 def score(cfg: Config, shared: Shared) -> None:
     """`t` counts work tiles and `n` key tiles. Each work tile ends with a handover of its own."""
-    problem, K, handover = shared.tiles.problem, shared.K, shared.P
+    problem, K, P = shared.tiles.problem, shared.K, shared.P
     t, n = Int32(0), Int32(0)
     while shared.tiles.wait(t):
         tile = shared.tiles.tile(t)
@@ -155,24 +144,25 @@ def score(cfg: Config, shared: Shared) -> None:
         wide.meet()  # no GEMM still reads the last Q
         Q = Resident.load(tile.query_lines(problem, row), held_columns(cfg), shared.Q)
         wide.wait_for_copies()
-        S, P = fragments.allocate(cfg.tile_k), fragments.allocate(cfg.tile_k, cfg.dtype)
-        softmax = Softmax.start(scores_of(cfg, problem, tile))
+        S, softmax = fragments.allocate(cfg.tile_k), Softmax.start(scores_of(cfg, problem, tile))
 
         for step in cutlass.range(keys.count, unroll=1):
-            mask = tile.mask_at(step)
-            Q.gemm(S, K.wait(n + step))
+            K_tile = K.wait(n + step)
+            mask = tile.mask_at(step)  # after the wait, whose fence would wait for its loads
+            Q.gemm(S, K_tile)
             if step > 0:
-                handover.give(t + n + step - 1, P, softmax.row_scale)
+                P.commit(t + n + step - 1)
             wgmma.wait()
             if cutlass.const_expr(not cfg.has("latent")):
                 K.release(n + step)
             softmax.step(S, mask, row, keys.start(step))
-            fragments.convert(S, P)
+            P.write(t + n + step, fragments.rounded(S, cfg.dtype), softmax.row_scale)
 
         n += keys.count
-        handover.give(t + n - 1, P, softmax.row_scale)
+        P.commit(t + n - 1)
         bad_tables.check_tile(problem.forward, shared.tiles.tile(t), row, softmax)
-        handover.give(t + n, None, final_states(softmax))
+        P.write(t + n, None, final_states(softmax))
+        P.commit(t + n)
         t += 1
 
 
@@ -201,11 +191,15 @@ def add_up(cfg: Config, shared: Shared, columns: range) -> None:
     while shared.tiles.wait(t):
         O = fragments.zeros(len(columns))
         for _ in cutlass.range(shared.tiles.tile(t).keys.count, unroll=1):
+            # The score warps have waited for a latent tile already.
+            values = V.tiles(n)[0] if cutlass.const_expr(cfg.has("latent")) else V.wait(n)
+            P.wait(t + n)
             rescale_lazily(O, P.numbers(t + n, 2))
-            P.add(t + n, O, V.wait(n), columns)
+            P.add(t + n, O, values, columns)
             V.release(n)
             n += 1
 
+        P.wait(t + n)
         states = P.numbers(t + n, 4)
         P.release(t + n)
         tile, unit = shared.tiles.tile(t), problem.forward.scores.unit

@@ -24,6 +24,7 @@ from flash_ladder.common.config import Config
 from flash_ladder.features import kv_cache
 from flash_ladder.features.kv_cache import Sources
 from flash_ladder.features.serving import Serving
+from flash_ladder.features.split_tile import TileRing
 from flash_ladder.hardware import smem, tma
 from flash_ladder.hardware.channel import Channel
 from flash_ladder.hardware.store_channel import StoreChannel
@@ -40,10 +41,8 @@ def launch(cfg: Config, problem: Serving, stream: CUstream) -> None:
 
 @cute.kernel
 def kernel(cfg: cutlass.Constexpr[Config], problem: Serving, sources: Sources) -> None:
-    shared = Shared.open(cfg, fwd_wide.open_ring(cfg, problem), partial(open_widened, cfg))
-    (narrow,) = kv_cache.channel_kind(cfg).open_all(
-        (sources.in_use, cfg.slots), consumer_warps=WIDENERS
-    )
+    shared = Shared.open(cfg, TileRing.open(problem, cfg.tile_k), partial(open_widened, cfg))
+    narrow = fwd_wide.channel_of(cfg, sources.in_use, readers=WIDENERS)
     fwd_wide.attend(cfg, shared, partial(load, cfg, shared, narrow))
 
 
@@ -57,7 +56,8 @@ def open_widened(cfg: Config, which: int, readers: int) -> StoreChannel:
 @cute.jit
 def load(cfg: Config, shared: Shared, narrow: Channel) -> None:
     if wide.warp() == 1:
-        fwd_wide.load_keys(cfg, shared.tiles, narrow)
+        ring = shared.tiles
+        kv_cache.produce(cfg, ring.problem, ring, narrow, sets_pace=True, prefetches_Q=True)
     else:
         t, n = Int32(0), Int32(0)
         while shared.tiles.wait(t):

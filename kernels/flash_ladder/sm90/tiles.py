@@ -98,10 +98,10 @@ def _wide(spec: Spec) -> Config:
 
 def wide_forward(spec: Spec) -> Config:
     """The room that Q and P leave goes to K and V, or with an e4m3 cache to its bytes."""
-    cfg = replace(_wide(spec), tile_q=128 if "paired" in spec.traits else 64)
+    cfg = _wide(spec)
     if cfg.has("latent") and not cfg.has("e4m3") and cfg.resident_columns == 384:
         # With no V to hold, three longer tiles fit, and a step's fixed costs come less often.
-        cfg = replace(cfg, tile_k=48, resident_columns=320)
+        cfg = replace(cfg, tile_k=48)
     widths = [cfg.width] if cfg.has("latent") else [cfg.width, cfg.width_v]
     room = (212 * 1024 - 128 * max(cfg.width - cfg.resident_columns, 0)) // (2 * cfg.tile_k)
     if cfg.has("e4m3"):

@@ -132,27 +132,32 @@ class Handover:
         warps = {"producer_warps": 4, "consumer_warps": 4 * len(halves(width))}
         return Handover(StoreChannel.open(tiles, numbers, **warps))
 
-    def give(self, n: Int32, weights: cute.Tensor | None, numbers: cute.Tensor | None) -> None:
-        """Score warp: wait for a slot, store its rows there, and hand them over."""
+    def write(self, n: Int32, weights: cute.Tensor | None, numbers: cute.Tensor | None) -> None:
+        """Score warp: wait for a slot, and store its rows there. `commit` then hands them over."""
         self.channel.acquire(n)
         if numbers is not None:
             cute.autovec_copy(numbers, self._numbers(n, cute.size(numbers)))
         if weights is not None:
             mine = rows_of(self.channel.tiles(n)[0], WARP_ROWS, warp())
             copy.store(weights, mine, by=copy.stmatrix)
+
+    def commit(self, n: Int32) -> None:
         self.channel.commit(n)
 
-    def numbers(self, n: Int32, count: int) -> cute.Tensor:
-        """Sum warp: wait for step `n`, and read the numbers of this thread's rows."""
+    def wait(self, n: Int32) -> None:
+        """Sum warp: wait for step `n`. The score warps have little time to spare, so we fence."""
         self.channel.wait(n)
+        cute.arch.fence_view_async_shared()
+
+    def numbers(self, n: Int32, count: int) -> cute.Tensor:
+        """Sum warp: read the numbers of this thread's rows."""
         numbers = cute.make_rmem_tensor(count, Float32)
         cute.autovec_copy(self._numbers(n, count), numbers)
         return numbers
 
     def add(self, n: Int32, total: cute.Tensor, streamed: cute.Tensor, columns: range) -> None:
         """Sum warp: `total += weights @ streamed`, in those columns. It releases step `n`."""
-        weights = self.channel.wait(n)
-        cute.arch.fence_view_async_shared()  # here, since the score warps have less time to spare
+        weights = self.channel.tiles(n)[0]
         # One instruction may name only as many registers as a thread has at launch, which is 128.
         for first in range(0, len(columns), 2 * STRIP):
             width = min(len(columns) - first, 2 * STRIP)

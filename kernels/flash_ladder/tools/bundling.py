@@ -31,13 +31,6 @@ _TWINS = {
     ladder.DQ.SUMMED_IN_ORDER: ladder.DQ.SUMMED_IN_FOURS,
 }
 """Hopper's two fused backwards. The lengths decide which of them takes a call."""
-_FOR_FEW_ROWS = {
-    name: stage.name
-    for stage in ladder.STAGES.values()
-    for name, _ in stage.hands_over
-    if stage.pairs_ctas
-}
-"""Each forward that a wide stage hands a few rows to, and that stage."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -95,8 +88,6 @@ def with_siblings(spec: Spec) -> list[Spec]:
             for packing, height in itertools.product(packings, heights or [None])
         )
         return [spec, *(replace(spec, traits=each) for each in traits)]
-    if stage and (stage.pairs_ctas or stage.name in _FOR_FEW_ROWS):
-        return [spec, *_for_other_rows(spec)]
     if not stage or stage.dq not in _TWINS or spec.program.blocks:
         return [spec]
     twin = next(each for each in ladder.STAGES.values() if each.dq is _TWINS[stage.dq])
@@ -114,18 +105,6 @@ def with_siblings(spec: Spec) -> list[Spec]:
             traits=held(varlen=varlen, in_fours=True),
         ),
     ]
-
-
-def _for_other_rows(spec: Spec) -> list[Spec]:
-    """The wide forwards that take the same call with more rows to a KV head, or with fewer."""
-    stage = ladder.STAGES[_FOR_FEW_ROWS.get(spec.kernel, spec.kernel)]
-    if not stage.runs_on(cards.capability_of(spec.arch)):
-        return []
-    alone = replace(spec, kernel=stage.name, traits=ordered({*spec.traits} - {"paired"}))
-    paired = [replace(alone, traits=ordered({*spec.traits, "paired"}))] * (
-        "gather" not in spec.traits
-    )
-    return [alone, *paired, *(replace(alone, kernel=name) for name, _ in stage.hands_over)]
 
 
 def main(args: argparse.Namespace) -> int:
