@@ -20,9 +20,7 @@ from flash_ladder.runtime.options import Options
 from flash_ladder.runtime.sizes import Sizes
 
 _TRAITS = ("softcap", "dropout", "varlen")
-_OWN_COST = (
-    10  # a CTA reads its entries and adds to their gradients in the time of this many members
-)
+_OWN_COST = 10  # in members: the time that a CTA takes to read its entries and add their gradients
 
 
 def marked(options: Options, wanted: Iterable[bool]) -> Options:

@@ -259,8 +259,9 @@ def add_to_gradient(cfg: Config, mods: Mods, total: cute.Tensor, gradient: Int64
     """A bias's entries lie as the pairs do, so from Hopper on a whole tile adds two at a time."""
     if cutlass.const_expr(cfg.has("wgmma") and mods.program.bias == mods.learned_read):
         *_, rows, columns = mods.tables[mods.program.table_of(mods.learned_read)].shape
-        is_inside = (mods.query + WARP_ROWS <= rows) & (mods.key + cfg.tile_k <= columns)
-        first, exists = mods.entry_number(mods.query + fragments.row(0), mods.key)
+        query, key = Int32(mods.query), Int32(mods.key)
+        is_inside = (query + WARP_ROWS <= rows) & (key + cfg.tile_k <= columns)
+        first, exists = mods.entry_number(query + fragments.row(0), key)
         if cute.arch.vote_all_sync(is_inside & exists & ((columns | gradient >> 2) & 1 == 0)):
             _add_in_pairs(total, gradient + 4 * (first + fragments.first_column()), columns)
         else:
