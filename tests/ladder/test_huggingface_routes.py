@@ -47,7 +47,7 @@ def random_pattern(rng):
 
 def as_eager_attention(seen, q, k, v, sink):
     k, v = (each.repeat_interleave(2, dim=2) for each in (k, v))
-    S = torch.einsum("bqhd,bkhd->bhqk", q, k) / 2
+    S = torch.einsum("bqhd,bkhd->bhqk", q, k) / 8**0.5
     S = S.where(seen[:, None], -1e300)
     if sink is not None:
         S = torch.cat([S, sink[:, None, None].expand(*S.shape[:3], 1)], -1)
@@ -62,14 +62,15 @@ def test_every_route_gives_what_its_pattern_says(is_readable, monkeypatch):
     for _ in range(500):
         pattern = random_pattern(rng)
         _, queries, keys = pattern.shape
-        q = torch.randn(2, queries, 4, 4, dtype=torch.float64)
-        k, v = torch.randn(2, 2, 2, keys, 4, dtype=torch.float64).transpose(2, 3)  # as in a cache
+        q = torch.randn(2, queries, 4, 8, dtype=torch.float64)
+        k, v = torch.randn(2, 2, 2, keys, 8, dtype=torch.float64).transpose(2, 3)  # as in a cache
         if rng.random() < 0.3:
             k, v = k.contiguous(), v.contiguous()
         sink = rng.choice([None, torch.randn(4, dtype=torch.float64)])
         route = routing.choose(pattern, torch.float64)
-        out = route.attend(flash_oracle.attention, q, k, v, sink=sink)
-        assert_close(out, as_eager_attention(pattern.dense(), q, k, v, sink), msg=repr(pattern))
+        for mode in (torch.enable_grad, torch.no_grad):  # the second may read the cache as pages
+            out = mode()(route.attend)(flash_oracle.attention, q, k, v, sink=sink)
+            assert_close(out, as_eager_attention(pattern.dense(), q, k, v, sink), msg=repr(pattern))
         kinds[type(route).__name__, "bias" in route.options] += 1
     assert len(kinds) == 4 + is_readable, kinds
 

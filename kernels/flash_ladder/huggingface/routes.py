@@ -65,7 +65,7 @@ class LeftPadded(Route):
     first: Tensor
     count: Tensor
     """For each row, where its run starts and how long it is."""
-    _tables: dict[int, dict[str, Tensor]] = field(default_factory=dict)
+    _tables: dict[tuple[str, int], dict[str, Tensor]] = field(default_factory=dict)
 
     def _call(
         self, attention: Attention, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
@@ -73,6 +73,9 @@ class LeftPadded(Route):
         (batch, queries, _, _), (_, keys, heads_kv, _) = q.shape, k.shape
         if queries >= keys or not k.transpose(1, 2).is_contiguous():
             return _end_to_end(attention, q, k, v, options | self._offsets(1, queries, keys))
+        if queries == 1 and _takes_pages(k, v, options):
+            options |= self._pages(heads_kv, keys)
+            return Route._call(self, attention, q, _as_pages(k), _as_pages(v), options)
 
         # A cache keeps each head's keys together, so its rows cannot go end to end without a copy.
         # But its heads can, if each KV head of each row is taken as a sequence of its own.
@@ -92,8 +95,8 @@ class LeftPadded(Route):
     def _offsets(self, copies: int, queries: int, keys: int) -> dict[str, Tensor]:
         """Return the tables for `copies` sequences to a row. The first layer makes them for all."""
         is_kept = not torch.compiler.is_compiling()  # a compiler shares them between layers itself
-        if is_kept and copies in self._tables:
-            return self._tables[copies]
+        if is_kept and ("offsets", copies) in self._tables:
+            return self._tables["offsets", copies]
         first, count = (each.repeat_interleave(copies) for each in (self.first, self.count))
         row = torch.arange(first.shape[0] + 1, dtype=torch.int32, device=first.device)
         tables = {
@@ -102,8 +105,32 @@ class LeftPadded(Route):
             "seqused_k": pad(count, (1, 0)),
         }
         if is_kept:
-            self._tables[copies] = tables
+            self._tables["offsets", copies] = tables
         return tables
+
+    def _pages(self, heads: int, keys: int) -> dict[str, Tensor]:
+        """Return the tables for `_as_pages`. The first layer makes them for all."""
+        if ("pages", heads) not in self._tables:
+            batch, like = len(self.first), {"dtype": torch.int32, "device": self.first.device}
+            places = torch.arange(batch * heads * keys, **like).view(batch, -1)[:, :keys]
+            table = places + self.first[:, None]
+            self._tables["pages", heads] = {"page_table": table, "seqused_k": self.count}
+        return self._tables["pages", heads]
+
+
+def _takes_pages(k: Tensor, v: Tensor, options: dict[str, Any]) -> bool:
+    """Say whether a decoding step can go to a serving stage, which takes far less host time."""
+    is_eager_inference = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+    has_whole_pieces = k.shape[3] % 8 == v.shape[3] % 8 == 0
+    is_by_head = v.transpose(1, 2).is_contiguous()
+    return is_eager_inference and has_whole_pieces and is_by_head and "dropout" not in options
+
+
+def _as_pages(cache: Tensor) -> Tensor:
+    """View a cache that is stored by head as pages of one key. Page `p` starts `p` keys into it."""
+    batch, keys, heads, dim = cache.shape
+    pages = ((batch - 1) * heads + 1) * keys
+    return cache.as_strided((pages, 1, heads, dim), (dim, dim, keys * dim, 1))
 
 
 def _end_to_end(

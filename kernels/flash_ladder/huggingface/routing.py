@@ -30,7 +30,9 @@ def choose(pattern: Pattern, dtype: torch.dtype) -> Route:
     is_band = borders is None and pattern.seen is None
     if queries == 1 and is_readable() and not (is_band and pattern.is_token is None):
         # Whatever hides a key from a lone query may as well be padding.
-        is_seen = pattern.dense()[:, 0]
+        is_last = isinstance(pattern.diagonal, int) and pattern.stop >= keys
+        only_padding_hides = is_band and is_last and pattern.window[0] is None
+        is_seen = pattern.is_token if only_padding_hides else pattern.dense()[:, 0]
         return _padded(
             Pattern(pattern.shape, pattern.device, pattern.diagonal, is_token=is_seen), dtype
         )
@@ -86,18 +88,21 @@ def _padded(pattern: Pattern, dtype: torch.dtype) -> Route:
     """Read where the padding lies, and give it to the kernels as lengths if that can be done."""
     assert pattern.is_token is not None
     (_, queries, keys), (left, right) = pattern.shape, pattern.window
-    is_token, key = pattern.is_token, pattern.indices(keys)
+    is_token, stop = pattern.is_token, pattern.stop
     if right == 0:
-        is_token = is_token & (key < pattern.stop)
-    first, count = is_token.byte().argmax(1).int(), is_token.sum(1, dtype=torch.int32)
-    end = first + count
-    facts = [
-        (is_token & (key >= end[:, None])).any(),
-        first.max(),
-        count.min(),
-        (end == pattern.stop).all(),
-    ]
-    has_holes, most_on_left, fewest, ends_together = torch.stack(facts).tolist()
+        is_token = is_token & (pattern.indices(keys) < stop)
+    # A decoding step is bound by the host, so the device gets few operations and Python the rest.
+    marks = is_token.view(torch.uint8)
+    columns = [marks.argmax(1), marks.sum(1), marks.flip(1).argmax(1)]
+    facts = torch.stack(
+        columns + [stop.expand(len(marks))] if isinstance(stop, Tensor) else columns
+    )
+    before, tokens, after, *stops = facts.tolist()
+    rows, stop = list(zip(before, tokens, after, strict=True)), stops[0][0] if stops else stop
+    has_holes = any(n and a + n + b != keys for a, n, b in rows)
+    most_on_left, fewest = max(before), min(tokens)
+    ends_together = all(a + n == stop for a, n, _ in rows)
+    first, count = facts[:2].int()
 
     if has_holes:
         return in_place(pattern, dtype)

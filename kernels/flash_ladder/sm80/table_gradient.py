@@ -193,7 +193,8 @@ def sum_tile(
 
     while member < members.count:
         following = members.next_to_see(member + members.stride, row, key)
-        slots.loader.finish()  # this member has arrived, and every warp has finished with the last
+        # This member has arrived, and every warp has finished with the last.
+        slots.loader.finish(for_wgmma=cfg.has("wgmma"))
         if following < members.count:
             slots.start(slot ^ 1, problem, members.tile(following, row), key)
         tile = members.tile(member, row)
@@ -227,7 +228,6 @@ def add_member(
     all_Q, all_dO, K, V, statistics = tiles
     Q, dO = (rows_of(each, WARP_ROWS, warp) for each in (all_Q, all_dO))
     if by_wgmma:
-        cute.arch.fence_view_async_shared()  # `cp.async` writes as a store does, unseen by WGMMA
         Q, dO = wgmma.my_rows(all_Q, warp), wgmma.my_rows(all_dO, warp)
     elif cfg.resident_in_registers:
         Q, dO = copy.load(Q), copy.load(dO)
