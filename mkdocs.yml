@@ -55,6 +55,7 @@ nav:
           - manual/transformers.md
           - manual/blackwell.md
           - manual/serving.md
+          - manual/wide.md
           - manual/ring.md
           - manual/commands.md
           - manual/benchmarks.md

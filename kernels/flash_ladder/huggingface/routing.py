@@ -94,9 +94,9 @@ def _padded(pattern: Pattern, dtype: torch.dtype) -> Route:
     # A decoding step is bound by the host, so the device gets few operations and Python the rest.
     marks = is_token.view(torch.uint8)
     columns = [marks.argmax(1), marks.sum(1), marks.flip(1).argmax(1)]
-    facts = torch.stack(
-        columns + [stop.expand(len(marks))] if isinstance(stop, Tensor) else columns
-    )
+    if isinstance(stop, Tensor):
+        columns.append(stop.expand(len(marks)))
+    facts = torch.stack(columns)
     before, tokens, after, *stops = facts.tolist()
     rows, stop = list(zip(before, tokens, after, strict=True)), stops[0][0] if stops else stop
     has_holes = any(n and a + n + b != keys for a, n, b in rows)

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from flash_ladder import ladder
+from flash_ladder import cards, ladder
 from flash_ladder.abi import Address, GradientScalars, Spec
 from flash_ladder.compiling import sources
 from flash_ladder.errors import UnsupportedError
@@ -20,6 +20,7 @@ from flash_ladder.runtime.options import Options
 from flash_ladder.runtime.sizes import Sizes
 
 _TRAITS = ("softcap", "dropout", "varlen")
+_MOST_ROWS = 192  # that an SM's registers hold, in all its CTAs
 _OWN_COST = 10  # in members: the time that a CTA takes to read its entries and add their gradients
 
 
@@ -87,13 +88,15 @@ def scalars(
     groups = math.prod(size for name, size in zip("bh", front, strict=True) if name in varies)
     members, facts = math.prod(front) // groups, splitting.facts_of(spec)
     parts = math.ceil(call.queries / facts["tile_q"]), math.ceil(call.keys / facts["tile_k"])
-    member_parts = 1 if ordered else _member_parts(groups * math.prod(parts), members, sm_count)
+    fitting = cards.shared_limit(spec.arch) // facts["shared_bytes"]
+    ctas = sm_count * max(min(fitting, _MOST_ROWS // facts["tile_q"]), 1)
+    member_parts = 1 if ordered else _member_parts(groups * math.prod(parts), members, ctas)
     return GradientScalars(gradient, groups, members, *parts, member_parts)
 
 
 @functools.lru_cache(maxsize=1024)
-def _member_parts(tiles: int, members: int, sm_count: int) -> int:
+def _member_parts(tiles: int, members: int, ctas: int) -> int:
     def time(parts: int) -> int:
-        return math.ceil(tiles * parts / sm_count) * (_OWN_COST + math.ceil(members / parts))
+        return math.ceil(tiles * parts / ctas) * (_OWN_COST + math.ceil(members / parts))
 
-    return min(range(1, min(members, sm_count) + 1), key=time)
+    return min(range(1, min(members, ctas) + 1), key=time)

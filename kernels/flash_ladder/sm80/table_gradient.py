@@ -43,12 +43,14 @@ from flash_ladder.sm80 import forward
 
 def configure(spec: Spec) -> Config:
     """The largest tiles of which two sets fit: nearly square, since a step loads both sides."""
-    largest = Config(spec, tile_q=128, tile_k=128, pad_to=32)
+    largest = Config(spec, tile_q=128, tile_k=64, pad_to=32)
     columns = largest.width + largest.width_v
     largest = replace(largest, resident_in_registers=columns <= 128)
     only_adds = spec.program.results.keys() == {"score", "slope"} and spec.program.bias is not None
-    has_registers = columns <= 128 and only_adds and set(spec.traits) <= {"wgmma"}
-    shapes = [(128, 128)] * has_registers + [(128, 64), (64, 64), (64, 32), (32, 32), (16, 32)]
+    if columns <= 128 and only_adds and spec.traits == ("wgmma",):
+        # These steps are so short that a lone CTA would mostly wait.
+        return replace(largest, tile_q=64, ctas_per_sm=3)
+    shapes = (128, 64), (64, 64), (64, 32), (32, 32), (16, 32)
     room = cards.shared_limit(spec.arch) // largest.slots - 1024  # less that of the statistics
     tile_q, tile_k = next(shape for shape in shapes if 2 * sum(shape) * columns <= room)
     return replace(largest, tile_q=tile_q, tile_k=tile_k)
@@ -58,7 +60,10 @@ def configure(spec: Spec) -> Config:
 def launch(cfg: Config, problem: Backward, plan: GradientScalars, stream: CUstream) -> None:
     parts = plan.key_parts * plan.query_parts * plan.member_parts
     kernel(cfg, problem, plan).launch(
-        grid=parts * plan.groups, block=forward.threads(cfg), min_blocks_per_mp=1, stream=stream
+        grid=parts * plan.groups,
+        block=forward.threads(cfg),
+        min_blocks_per_mp=cfg.ctas_per_sm,
+        stream=stream,
     )
 
 

@@ -49,7 +49,7 @@ def warpgroups(width: int) -> Picture:
 
 
 def multicast(width: int) -> Picture:
-    """A tile of K on its way to the CTAs of a cluster."""
+    """A streamed tile on its way to the CTAs of a cluster."""
     figure, ax = panels(2.2)
     strips = width // STRIP
     middle = (strips + 1) / 2
