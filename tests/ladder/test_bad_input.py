@@ -47,7 +47,7 @@ def in_e4m3(**changes):
         ({"v": tensor(2, 9, 4, 64)}, ValueError, "k .* and v .* must agree"),
         ({"k": tensor(2, 8, 4, 128)}, ValueError, "head dim 64 but k has 128"),
         (all_three(2, 8, 0, 64), ValueError, "multiple of k's 0"),
-        (all_three(2, 8, 4, 512), UnsupportedError, "head dim 512.*256"),
+        (all_three(2, 8, 4, 640), UnsupportedError, "head dim 640.*576"),
         (all_three(1, 2**29, 1, 64, device="meta"), ValueError, "must have under"),
         ({"window": (-1, 0)}, ValueError, "negative side: write None"),
         ({"window": 128}, TypeError, r"window must be \(left, right\)"),

@@ -98,7 +98,7 @@ def test_both_together_compile(dsl, card):
         ({"chunk": 2.0}, TypeError, "chunk must be an int"),
         ({"chunk": 2, "num_splits": 4}, UnsupportedError, "chunk with num_splits"),
         ({"chunk": 2, "seqused_k": ints(1, 2)}, ValueError, "seqused_k has 2 entries"),
-        ({"key_indices": ints(1)}, UnsupportedError, "no stage takes key_indices"),
+        ({"key_indices": ints(1)}, ValueError, "key_indices has shape"),
     ],
 )
 def test_bad_arguments_are_named(options, error, words):

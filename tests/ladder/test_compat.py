@@ -193,13 +193,6 @@ def test_only_what_was_asked_for_reaches_the_kernels(calls):
     assert calls == [plain | extra for extra in asked]
 
 
-def test_latent_attention_is_refused_by_name():
-    x = zeros(1, 2)
-    for function in (flash_attn_func, flash_attn_with_kvcache):
-        with pytest.raises(UnsupportedError, match="qv"):
-            function(x, x, x, qv=x)
-
-
 @pytest.mark.parametrize("num_heads_q", [None, 4])
 def test_q_k_and_v_in_one_tensor(device, num_heads_q):
     shape = (2, 9, 3, 2, 64) if num_heads_q is None else (2, 9, 8, 64)

@@ -26,6 +26,8 @@ def is_known_to_spill(spec):
     if spec.kernel == "sm90_fwd_serving":
         is_usual = spec.head_dim == spec.head_dim_v and spec.head_dim in (64, 128, 256)
         return not is_usual or spec.mods or bool({"softcap", "gather"} & set(spec.traits))
+    if spec.kernel in ladder.STAGES and ladder.STAGES[spec.kernel].accepts.leaves:
+        return True
     if spec.kernel == "sm120_fwd_mxfp8":
         return spec.head_dim == 256
     table = "paged" if spec.head_dim <= 64 else "varlen"
@@ -52,8 +54,10 @@ def test_fits_without_spills(spec):
     kernel = inspection.Compiled.of(entry)
     element_bytes = 1 if "e4m3" in str(spec) else 2
     k_and_v = element_bytes * entry.facts["tile_k"] * (spec.head_dim + spec.head_dim_v)
-    assert k_and_v <= kernel.shared_bytes <= cards.shared_limit(spec.arch)
     stage = ladder.STAGES.get(spec.kernel)
+    if stage and stage.accepts.leaves:  # these never hold a whole tile of both
+        k_and_v = element_bytes * 32 * spec.head_dim
+    assert k_and_v <= kernel.shared_bytes <= cards.shared_limit(spec.arch)
     if stage and stage.stands_in_on(cards.capability_of(spec.arch)):
         return  # it has other instructions, and its speed is of no interest
     if is_known_to_spill(spec):
@@ -83,9 +87,10 @@ def test_the_parent_lacks_what_a_stage_teaches(stage):
 @pytest.mark.parametrize(
     "stage", [s for s in ladder.STAGES.values() if s.is_split], ids=lambda s: s.name
 )
-def test_a_split_backward_has_none_of_its_parents_atomic_adds(stage):
+def test_a_split_backward_has_none_of_the_fused_ones_atomic_adds(stage):
     adds = {"RED", "REDG", "UBLKRED"}
-    assert adds & compiled(ladder.STAGES[stage.parent]).opcodes.keys()
+    fused = ladder.STAGES[f"{stage.family}_bwd"]
+    assert adds & compiled(fused).opcodes.keys()
     assert not adds & compiled(stage).opcodes.keys()
 
 

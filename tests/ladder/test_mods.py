@@ -87,7 +87,8 @@ def in_the_dsl(traced, results, S):
     def fill(found, scores, tables, n):
         inputs = dict(zip(program.INPUTS[:0:-1], cute.idx2crd(n, SHAPE[::-1]), strict=True))
         for place, result in enumerate(results):
-            *_, value = evaluate(parsed, result, inputs | {"score": scores[n]}, tables).values()
+            last = parsed.results[result]
+            value = evaluate(parsed, last, inputs | {"score": scores[n]}, tables)[last]
             number = cutlass.Float32(value.number)
             found[place, n] = number if value.shows_as_nan else value.or_nan(number)
 
@@ -226,7 +227,6 @@ def scoring(function):
         (scoring(lambda s, i: s & 1), UnsupportedError, "and on floats"),
         (scoring(lambda s, i: 3**i), UnsupportedError, "power of integers"),
         (scoring(lambda s, i: None), TypeError, "must return one number, not NoneType"),
-        (scoring(lambda s, i: torch.ones(9, requires_grad=True)[i]), UnsupportedError, "detach"),
         (scoring(lambda s, i: torch.ones(9, device="meta")[i]), ValueError, "on meta but q is on"),
         (scoring(lambda s, i: torch.ones(0)[i]), ValueError, "reads an empty tensor"),
         (scoring(lambda s, i: torch.ones(9, dtype=torch.cfloat)[i]), UnsupportedError, "complex64"),

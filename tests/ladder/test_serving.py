@@ -14,7 +14,7 @@ from flash_ladder.runtime import bad_tables, launch, plan, serving, shortcuts, s
 from flash_ladder.tools import cases, machine, parity
 from flash_ladder.tools.workload import Workload
 
-SERVING = [stage for stage in ladder.STAGES.values() if stage.serves]
+SERVING = [stage for stage in ladder.STAGES.values() if stage.serves and not stage.accepts.leaves]
 HOPPER, SM120, SM120_FP8, MXFP8 = SERVING
 
 

@@ -69,6 +69,11 @@ class BiasTiles:
         tma.publish()  # the same fence keeps TMA's refill behind our loads
 
 
+def open_tiles(source: TensorMap | None, warps: int) -> BiasTiles | None:
+    """Buffers of their own for that many warps, if the kernel has a bias."""
+    return None if source is None else BiasTiles.open(source, source.allocate(warps))
+
+
 @dataclass(frozen=True)
 class ForwardBias:
     """One warp's bias through one work tile of a forward. `tiles` is a `BiasTiles`, or None."""

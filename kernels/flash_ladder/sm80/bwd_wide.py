@@ -34,10 +34,14 @@ Rows = tuple[cute.Tensor, Int32]
 @cute.jit
 def launch(cfg: Config, problem: Backward, stream: CUstream) -> None:
     for number in cutlass.range_constexpr(len(Gradient)):
-        scheduler = LptScheduler.of(Gradient(number).tiling(cfg, problem.shape))
-        kernel(cfg, Gradient(number), problem, scheduler).launch(
-            grid=scheduler.count, block=THREADS, min_blocks_per_mp=1, stream=stream
-        )
+        start(cfg, Gradient(number), problem, stream)
+
+
+def start(cfg: Config, gradient: Gradient, problem: Backward, stream: CUstream) -> None:
+    scheduler = LptScheduler.of(gradient.tiling(cfg, problem.shape))
+    kernel(cfg, gradient, problem, scheduler).launch(
+        grid=scheduler.count, block=THREADS, min_blocks_per_mp=1, stream=stream
+    )
 
 
 @cute.kernel

@@ -4,8 +4,7 @@ A CTA keeps a tile of keys, and works on the transposes of S, P, dP and dS: keys
 P^T and dS^T are the left operands of `dV = P^T dO` and `dK = dS^T Q`, and stay in registers.
 """
 
-from dataclasses import dataclass, field, replace
-from typing import Self
+from dataclasses import dataclass, field
 
 import cutlass
 from cutlass import Int32, Int64, cute
@@ -15,13 +14,12 @@ from flash_ladder.common import backward_maps, gradients
 from flash_ladder.common.config import Config
 from flash_ladder.common.problem import Backward
 from flash_ladder.common.scheduler import KeyTile
-from flash_ladder.features import bias
 from flash_ladder.hardware import copy, smem, tma, wgmma
 from flash_ladder.hardware.channel import Channel
 from flash_ladder.hardware.fragments import WARP_ROWS
 from flash_ladder.hardware.scalars import TileCoord
 from flash_ladder.hardware.smem import rows_of, transposed
-from flash_ladder.hardware.tma import MapMaker, TensorMap
+from flash_ladder.hardware.tma import TensorMap
 
 CONSUMERS = 2
 WARPS = 4 * CONSUMERS
@@ -30,11 +28,6 @@ WARPS = 4 * CONSUMERS
 @dataclass(frozen=True)
 class Maps(backward_maps.Maps):
     bias: TensorMap | None = field(default=None, repr=False)  # reprs name the kernel
-
-    @classmethod
-    def of(cls, problem: Backward, cfg: Config, maker: MapMaker = TensorMap) -> Self:
-        of_bias = bias.tensor_map(problem.bias, cfg.tile_q, WARP_ROWS)
-        return replace(super().of(problem, cfg, maker), bias=of_bias)
 
     def open(self, cfg: Config) -> list[Channel]:
         """Two channels: the resident `(K, V)`, and the streamed `(Q, dO, statistics)`."""

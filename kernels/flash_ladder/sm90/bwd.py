@@ -23,7 +23,7 @@ full: there are none for dims above 128, for mods at dim 64, or for keeping a so
     dQ full, empty   see `dq_reduce`
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass
@@ -34,9 +34,10 @@ from flash_ladder.common import gradients
 from flash_ladder.common.config import Config
 from flash_ladder.common.problem import Backward
 from flash_ladder.common.scheduler import KeyTile, LptScheduler
-from flash_ladder.features import gqa_order, varlen
+from flash_ladder.features import bias, gqa_order, varlen
 from flash_ladder.hardware import dependent_launch, fragments, wgmma
 from flash_ladder.hardware.channel import Channel
+from flash_ladder.hardware.fragments import WARP_ROWS
 from flash_ladder.hardware.smem import transposed
 from flash_ladder.sm90 import backward, roles
 from flash_ladder.sm90.backward import CONSUMERS, Exchange, Maps, Share
@@ -84,7 +85,9 @@ def launch_persistent(
 ) -> None:
     """Launch a CTA on each SM. The next kernel must not start early: it would crowd on idle SMs."""
     ctas, threads = cutlass.min(problem.shape.sm_count, scheduler.count), roles.threads(CONSUMERS)
-    kernel(cfg, problem, Maps.of(problem, cfg, varlen.maps(cfg)), scheduler).launch(
+    maps = Maps.of(problem, cfg, varlen.maps(cfg))
+    maps = replace(maps, bias=bias.tensor_map(problem.bias, cfg.tile_q, WARP_ROWS))
+    kernel(cfg, problem, maps, scheduler).launch(
         grid=ctas, block=threads, min_blocks_per_mp=1, stream=stream, use_pdl=True
     )
 

@@ -8,8 +8,6 @@ from cutlass import Int32, cute
 from flash_ladder.common.config import Config
 from flash_ladder.common.problem import Forward
 from flash_ladder.common.scheduler import QueryTile
-from flash_ladder.features import bias
-from flash_ladder.features.bias import BiasTiles
 from flash_ladder.hardware import copy, fragments, tma, wgmma
 from flash_ladder.hardware.channel import Channel, Source
 from flash_ladder.hardware.fragments import WARP_ROWS
@@ -83,7 +81,6 @@ class Maps:
             K=KV.for_loads(problem.K, (cfg.tile_k, cfg.width)),
             V=KV.for_loads(problem.V, (cfg.tile_k, cfg.width_v)),
             O=O.for_stores(problem.O, TmaEpilogue.tile_shape(cfg)),
-            bias=bias.tensor_map(problem.bias, WARP_ROWS, cfg.tile_k),
         )
 
 
@@ -95,15 +92,15 @@ class Shared:
     K: Channel
     V: Channel
     O: TmaEpilogue
-    bias: BiasTiles | None
+    bias: Any
+    """A `features.bias.BiasTiles`, or None."""
 
     @staticmethod
-    def open(maps: Maps, cfg: Config) -> "Shared":
+    def open(maps: Maps, cfg: Config, bias: Any = None) -> "Shared":
         warps = cfg.tile_q // WARP_ROWS
         streams = ([maps.Q], cfg.resident_slots), ([maps.K], cfg.slots), ([maps.V], cfg.slots)
-        bias_tiles = BiasTiles.open(maps.bias, maps.bias.allocate(warps)) if maps.bias else None
         Q, K, V = Channel.open_all(*streams, consumer_warps=warps)
-        return Shared(Q, K, V, TmaEpilogue.open(maps.O, warps), bias_tiles)
+        return Shared(Q, K, V, TmaEpilogue.open(maps.O, warps), bias)
 
 
 def registers(cfg: Config) -> tuple[cute.Tensor, cute.Tensor, cute.Tensor]:

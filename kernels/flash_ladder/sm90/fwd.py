@@ -19,6 +19,8 @@ softcap, the mods (`features.score_mod`) and dropout. A bias may come in tiles (
     ping-pong        the warpgroup before       one warpgroup    issuing its GEMMs
 """
 
+from dataclasses import replace
+
 import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Int32, cute
@@ -28,9 +30,10 @@ from flash_ladder.common.config import Config
 from flash_ladder.common.problem import Forward
 from flash_ladder.common.scheduler import LptScheduler, QueryTile
 from flash_ladder.common.softmax import Softmax
-from flash_ladder.features import bad_tables, pack_gqa, paged_kv, varlen
+from flash_ladder.features import bad_tables, bias, pack_gqa, paged_kv, varlen
 from flash_ladder.features.bias import ForwardBias
 from flash_ladder.hardware import fragments, wgmma
+from flash_ladder.hardware.fragments import WARP_ROWS
 from flash_ladder.hardware.smem import transposed
 from flash_ladder.sm90 import forward, roles
 from flash_ladder.sm90.forward import Maps, Shared
@@ -43,6 +46,7 @@ def launch(cfg: Config, problem: Forward, stream: CUstream) -> None:
     ctas = cutlass.min(problem.shape.sm_count * cfg.ctas_per_sm, scheduler.count)
     threads = roles.threads(forward.consumers(cfg))
     maps = Maps.of(problem, cfg, pack_gqa.query_maps(cfg), paged_kv.key_maps(cfg), varlen.maps(cfg))
+    maps = replace(maps, bias=bias.tensor_map(problem.bias, WARP_ROWS, cfg.tile_k))
     kernel(cfg, problem, maps, scheduler).launch(
         grid=ctas,
         block=threads,
@@ -56,7 +60,7 @@ def launch(cfg: Config, problem: Forward, stream: CUstream) -> None:
 def kernel(
     cfg: cutlass.Constexpr[Config], problem: Forward, maps: Maps, scheduler: LptScheduler[QueryTile]
 ) -> None:
-    shared = Shared.open(maps, cfg)
+    shared = Shared.open(maps, cfg, bias.open_tiles(maps.bias, cfg.tile_q // WARP_ROWS))
     persistent = PersistentScheduler.beside(shared.Q, problem.counter, scheduler)
     if roles.in_producer_group():
         roles.become_producer(forward.consumers(cfg), roles.is_busy(cfg), cfg.ctas_per_sm)

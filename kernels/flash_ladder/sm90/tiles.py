@@ -56,7 +56,7 @@ def forward(spec: Spec) -> Config:
 def serving(spec: Spec) -> Config:
     """Reading a cache at full speed takes many bytes in flight, so K and V fill the room left."""
     cfg = Config(spec, tile_q=128, tile_k=128, rescale_threshold=8)
-    if max(cfg.width, cfg.width_v) > 128:
+    if max(cfg.width, cfg.width_v) > 128 or spec.program.reads_by_pair:
         cfg = replace(cfg, tile_k=64)
     room = 224 * 1024 - 2 * cfg.tile_q * cfg.width
     slots = room // (2 * cfg.tile_k * (cfg.width + cfg.width_v))

@@ -26,6 +26,8 @@ def workloads(spec: Spec) -> list[Workload]:
         "any_scale": {"scale": -0.1},
         "softcap": {"softcap": 5.0},
         "sink": {"sink": [-1.0, 0.0, 1.0, 5.0]},
+        "dropout": {"dropout": 0.25, "seed": 1},
+        "return_max_logit": {"return_max_logit": True},
         "batch_invariant": {"batch_invariant": True},
         "varlen": {"seqused_q": [333, 70], "seqused_k": [129, 640]},
     }

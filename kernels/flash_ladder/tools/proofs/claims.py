@@ -12,6 +12,7 @@ import torch
 
 from flash_ladder import cards, ladder
 from flash_ladder.common.config import Config
+from flash_ladder.common.sweeps import Gradient
 from flash_ladder.compiling import compiler
 from flash_ladder.sm100 import bwd, fwd
 from flash_ladder.tools.proofs import baking, changes, formulas, launches, mma_forms, verifier
@@ -97,6 +98,10 @@ def _sm80() -> Iterator[Claim]:
     yield _races("sm80_bwd_basic", _problem(100, 60, **_CAUSAL, align="top_left"), **without)
     yield _races("sm80_bwd", _problem(50, 40, 32, **_CAUSAL), **without)
     yield _races("sm80_bwd_split", _problem(20, 100, 32, **_CAUSAL), "the dQ kernel")
+    for gradient in Gradient:
+        wide = _problem(*(4, 70)[:: 1 if gradient is Gradient.dQ else -1], 264)
+        only = changes.only_sweep(gradient)
+        yield _races("sm80_bwd_wide", wide, f"the {gradient.name} kernel", change=only)
 
 
 def sm80_forward_values(stage: ladder.Stage, dtype: torch.dtype, **options: Any) -> list[Claim]:
@@ -258,6 +263,8 @@ def _sm120() -> Iterator[Claim]:
         ):
             workload = replace(workload, e4m3=stage != "sm120_fwd")
             yield _races(stage, workload, remark, quick=remark.startswith("paged"))
+    wide = replace(_problem(1, 128, 320, seqused_k=[120]), heads=2, page_size=32)
+    yield _races("sm120_fwd_wide", wide, "paged, two splits")
     gathered = replace(_problem(1, 640, seqused_k=[600]), heads=2, page_size=5)
     yield _races(
         "sm120_fwd", gathered, "pages of 5, try_wait for polling", change=changes.NO_POLLING
