@@ -111,9 +111,9 @@ class LeftPadded(Route):
     def _pages(self, heads: int, keys: int) -> dict[str, Tensor]:
         """Return the tables for `_as_pages`. The first layer makes them for all."""
         if ("pages", heads) not in self._tables:
-            batch, like = len(self.first), {"dtype": torch.int32, "device": self.first.device}
-            places = torch.arange(batch * heads * keys, **like).view(batch, -1)[:, :keys]
-            table = places + self.first[:, None]
+            batch, device = len(self.first), self.first.device
+            places = torch.arange(batch * heads * keys, dtype=torch.int32, device=device)
+            table = places.view(batch, -1)[:, :keys] + self.first[:, None]
             self._tables["pages", heads] = {"page_table": table, "seqused_k": self.count}
         return self._tables["pages", heads]
 

@@ -99,7 +99,7 @@ def _sm80() -> Iterator[Claim]:
     yield _races("sm80_bwd", _problem(50, 40, 32, **_CAUSAL), **without)
     yield _races("sm80_bwd_split", _problem(20, 100, 32, **_CAUSAL), "the dQ kernel")
     for gradient in Gradient:
-        wide = _problem(*(4, 70)[:: 1 if gradient is Gradient.dQ else -1], 264)
+        wide = _problem(4, 70, 264) if gradient is Gradient.dQ else _problem(70, 4, 264)
         only = changes.only_sweep(gradient)
         yield _races("sm80_bwd_wide", wide, f"the {gradient.name} kernel", change=only)
 
