@@ -42,6 +42,7 @@ FILES = (
     "costs.json",
     "fp8.json",
     "training.json",
+    "transformers.json",
     "sweeps.json",
     "reports.json",
     results.PROOFS,

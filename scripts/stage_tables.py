@@ -288,6 +288,16 @@ def costs() -> str:
     return table([f"On {card(record)}{staleness(stage, record)}", "Ours", "SDPA"], [*host, *peak])
 
 
+def transformers() -> str:
+    ((stage, record),) = recorded("transformers.json").items()
+    rows = (
+        [case, *(each[what][who] for what in ("ms", "peak_mib") for who in ("ours", "sdpa"))]
+        for case, each in record["cases"].items()
+    )
+    where = f"On {card(record)}{staleness(stage, record)}"
+    return table([where, "Ours, ms", "SDPA, ms", "Ours, peak MiB", "SDPA, peak MiB"], rows)
+
+
 def training() -> str:
     ((stage, record),) = recorded("training.json").items()
     names = {"sdpa": "SDPA", "ours": "ours", "without_dq_and_dk": "a backward with no dQ or dK"}
@@ -346,6 +356,7 @@ MAKERS = (
     machines,
     counters,
     costs,
+    transformers,
     training,
 )
 

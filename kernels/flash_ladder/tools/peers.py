@@ -38,7 +38,12 @@ def contenders(workload: Workload, inputs: Inputs, backward: bool) -> dict[str, 
         theirs = None if backward else fa3.contender(inputs, latent=True)
         return {"fa3": theirs} if theirs else {}
     if "bias" in inputs.options or workload.head_dim > 256:
-        return {"efficient": Contender.of(functools.partial(_efficient, inputs), inputs, backward)}
+        able: dict[str, Callable[..., Tensor]] = {
+            "efficient": functools.partial(_efficient, inputs)
+        }
+        if "bias" in inputs.options:
+            able["flex"] = _flex(workload, inputs)
+        return {name: Contender.of(attend, inputs, backward) for name, attend in able.items()}
     found = {"fa4": fa4.contender(workload, inputs, backward)}
     found["fa3"] = None if backward else fa3.contender(inputs)
     if plain := _for_sdpa(workload, inputs):
@@ -69,10 +74,15 @@ def _flex(workload: Workload, inputs: Inputs) -> Callable[..., Tensor]:
         sizes = None, None, workload.seqlen_q, workload.seqlen_k
         block_mask = create_block_mask(lambda b, h, i, j: j <= i, *sizes, device=inputs.q.device)
     compiled = torch.compile(flex_attention, dynamic=False)
+    score_mod, bias = inputs.options.get("score_mod"), inputs.options.get("bias")
+    if bias is not None:  # the grid's biases are shared by the batch
+
+        def score_mod(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+            return score + bias[0, h, i, j]
 
     def attend(*qkv: Tensor) -> Tensor:
         q, k, v = (tensor.transpose(1, 2) for tensor in qkv)
-        out = compiled(q, k, v, inputs.options.get("score_mod"), block_mask, enable_gqa=True)
+        out = compiled(q, k, v, score_mod, block_mask, enable_gqa=True)
         return cast(Tensor, out).transpose(1, 2)
 
     return attend
