@@ -453,7 +453,7 @@ def test_some_stage_takes_every_call(kind, monkeypatch):
     ours, _ = twins(tiny(kind).bfloat16(), oracle=False)
     for padding in ("none", "left"):
         generated(ours, batch(PADDING[padding]), cache_implementation="static")
-    assert stages == {"sm80_fwd"}
+    assert stages == {"sm80_fwd", "sm120_fwd"}  # left-padded decoding steps go as pages
 
 
 def assert_no_worse_than_eager(run):

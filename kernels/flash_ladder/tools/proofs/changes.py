@@ -16,14 +16,17 @@ from unittest import mock
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
+from flash_ladder import ladder
 from flash_ladder.common.mask import Mask
 from flash_ladder.common.softmax import Scores, Softmax, exp2
+from flash_ladder.common.sweeps import Gradient
 from flash_ladder.compiling import compiler
 from flash_ladder.features.score_mod import Mods
 from flash_ladder.features.split_kv import Cut
 from flash_ladder.hardware import fragments, mbarrier, row_gather, tma, warp_scan
 from flash_ladder.hardware.loads import Loader
 from flash_ladder.runtime import serving
+from flash_ladder.sm80 import bwd_wide
 from flash_ladder.sm100 import tmem_map
 from flash_ladder.sm100.signals import Signal
 
@@ -206,3 +209,28 @@ def moved_in_backward(name: str, columns: int) -> Change:
             return tmem_map.TmemMap(tuple(regions))
 
     return instead(tmem_map, "backward", wrong)
+
+
+def only_sweep(wanted: Gradient) -> Change:
+    """A proof is about one kernel, and `sm80_bwd_wide` launches three."""
+    start = bwd_wide.start
+
+    def start_if_wanted(cfg: Any, gradient: Gradient, *rest: Any) -> None:
+        if gradient is wanted:
+            start(cfg, gradient, *rest)
+
+    return instead(bwd_wide, "start", start_if_wanted)
+
+
+@contextlib.contextmanager
+def half_chunks() -> Iterator[None]:
+    """Let `sm80_bwd_wide` take narrow heads, in chunks of half its own width."""
+    narrow = {
+        stage.name: replace(stage, accepts=replace(stage.accepts, leaves=lambda _: None))
+        for stage in map(ladder.find, ("sm80_bwd_wide", "sm120_fwd_wide"))  # and its forward
+    }
+    with (
+        mock.patch.object(bwd_wide, "CHUNK", bwd_wide.CHUNK // 2),
+        mock.patch.dict(ladder.STAGES, narrow),
+    ):
+        yield

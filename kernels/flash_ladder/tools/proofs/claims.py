@@ -12,6 +12,7 @@ import torch
 
 from flash_ladder import cards, ladder
 from flash_ladder.common.config import Config
+from flash_ladder.common.sweeps import Gradient
 from flash_ladder.compiling import compiler
 from flash_ladder.sm100 import bwd, fwd
 from flash_ladder.tools.proofs import baking, changes, formulas, launches, mma_forms, verifier
@@ -97,6 +98,11 @@ def _sm80() -> Iterator[Claim]:
     yield _races("sm80_bwd_basic", _problem(100, 60, **_CAUSAL, align="top_left"), **without)
     yield _races("sm80_bwd", _problem(50, 40, 32, **_CAUSAL), **without)
     yield _races("sm80_bwd_split", _problem(20, 100, 32, **_CAUSAL), "the dQ kernel")
+    for gradient in Gradient:
+        wide = _problem(4, 40, 128) if gradient is Gradient.dQ else _problem(40, 4, 128)
+        small = changes.only_sweep(gradient), changes.half_chunks, changes.with_tiles(32, 64)
+        remark = f"the {gradient.name} kernel, steps of 32 rows, chunks of 64 columns"
+        yield _races("sm80_bwd_wide", wide, remark, change=changes.together(*small))
 
 
 def sm80_forward_values(stage: ladder.Stage, dtype: torch.dtype, **options: Any) -> list[Claim]:
