@@ -28,7 +28,7 @@ def of_stage(stage: ladder.Stage, workload: Workload, arch: str | None = None) -
     arch = arch or stage.arch
     plan = workload.plan(stage, cards.capability_of(arch))
     arguments = _arguments(workload, plan)
-    tables = _tables(workload, plan)
+    tables = _tables(stage, workload, plan)
     run, _ = compiler.entry_point(compiler.configure(plan.specs[-1]))
 
     def call(tensors: dict[str, cute.Tensor], stream: Any) -> None:
@@ -38,7 +38,7 @@ def of_stage(stage: ladder.Stage, workload: Workload, arch: str | None = None) -
             return fake_tensors.numbers(type(scalars), scalars._replace(**places))
 
         numbers = [in_dsl(plan.scalars._replace(sm_count=_SM_COUNT))]
-        if _serves(plan):
+        if stage.serves:
             numbers.insert(0, in_dsl(_layout(plan).scalars))
         if plan.backward:
             numbers.insert(0, in_dsl(BackwardScalars()))
@@ -47,7 +47,7 @@ def of_stage(stage: ladder.Stage, workload: Workload, arch: str | None = None) -
             passed |= {name: _in_16_bits(passed[name], passed["Q"]) for name in "KV"}
         run(*passed.values(), *numbers, stream)
 
-    others = [split_kv] if _serves(plan) else []
+    others = [split_kv] if stage.serves else []
     if stage.is_split:
         others.append(importlib.import_module(ladder.STAGES[str(stage.parent)].module))
     buffers = {name: buffer for name, buffer in arguments.items() if buffer} | tables
@@ -71,18 +71,13 @@ def _arguments(workload: Workload, plan: Plan) -> dict[str, Buffer | None]:
     return buffers | {"O": out, "LSE": Buffer(torch.float32, (entries, heads, rows))}
 
 
-def _serves(plan: Plan) -> bool:
-    """Whether the plan's last kernel does, which is the one to bake."""
-    return plan.serving is not None and plan.backward is None
-
-
 def _layout(plan: Plan) -> serving.Layout:
     assert plan.serving is not None
     cfg = compiler.configure(plan.forward)
     return serving.for_tiles(plan.serving, plan.forward, cfg.tile_q, cfg.tile_k, _SERVING_CTAS)
 
 
-def _tables(workload: Workload, plan: Plan) -> dict[str, Buffer]:
+def _tables(stage: ladder.Stage, workload: Workload, plan: Plan) -> dict[str, Buffer]:
     """Integers steer the kernel, so they get their values. Floats stay unknowns."""
     options = workload.inputs("cpu").options
     tables = {
@@ -90,7 +85,7 @@ def _tables(workload: Workload, plan: Plan) -> dict[str, Buffer]:
         for name, t in options.items()
         if isinstance(t, torch.Tensor)
     }
-    if _serves(plan):
+    if stage.serves:
         layout = _layout(plan)
         cuts = layout.partials_offset // 4
         tables["error_log"] = Buffer(torch.int32, ((NAN_ROW_OFFSET + NAN_ROW_BYTES) // 4,))
