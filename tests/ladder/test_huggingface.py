@@ -451,8 +451,8 @@ def test_some_stage_takes_every_call(kind, monkeypatch):
 
     monkeypatch.setattr(flash_ladder.api, "attention", attention)
     ours, _ = twins(tiny(kind).bfloat16(), oracle=False)
-    for padding in ("none", "left"):
-        generated(ours, batch(PADDING[padding]), cache_implementation="static")
+    for rows in (PADDING["none"], ["xxxxxxxxx", "........x"]):  # a window of 4 reaches the padding
+        generated(ours, batch(rows), cache_implementation="static")
     assert stages == {"sm80_fwd", "sm120_fwd"}  # left-padded decoding steps go as pages
 
 
