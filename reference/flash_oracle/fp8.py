@@ -1,4 +1,4 @@
-"""Attention in eight bits: two quantizers, and tiled models of the kernels that use them.
+"""Attention in eight bits: quantizers, and tiled models of the kernels that use them.
 
 e4m3 keeps four significant bits, from 2**-6 up to 448, and fewer below. A scale moves a tensor
 into that range: one fp32 descale for a whole head, or, in the MX format, one power of two for
@@ -20,19 +20,23 @@ from .measures import Measure, measure_all
 from .options import Options
 from .precision import E4M3, Precision
 from .problem import Problem
+from .quantizing import QuantizedInputs, quantize, rotation
 from .tiled import _check_tiles, _finish, _forward
 from .tolerance import Expected, expected, underflow, unit
 
 __all__ = [
     "BlockScaled",
     "Quantized",
+    "QuantizedInputs",
     "attention",
     "e4m3_attention",
     "mx_attention",
     "mx_compare",
+    "quantize",
     "quantize_kv",
     "quantize_mx",
     "quantize_q",
+    "rotation",
 ]
 
 _LARGEST = 448.0  # of e4m3
