@@ -21,12 +21,24 @@ from flash_ladder.tools.workload import Inputs, Workload, stage_argument
 
 Rates = dict[str, float]
 """TFLOP/s on one case, by stage or peer."""
+Peers = Callable[[Workload, Inputs, bool], dict[str, Contender]]
+"""Such as `peers.contenders`."""
 INVARIANT = ", batch_invariant"
 """Follows a stage's name, for its rate with that option."""
 
 
 def measure(workload: Workload, stages: Sequence[ladder.Stage], seed: int = 0) -> dict[str, float]:
     """Milliseconds, by stage or peer. Beside e4m3, the peers and a parent get it widened."""
+    everyone = entrants(workload, stages, peers.contenders, seed)
+    checked = comparable(everyone, stages)
+    peers.check_agreement(workload.name, checked, drops="dropout" in workload.options)
+    return timing.median_ms({name: contender.run for name, contender in everyone.items()})
+
+
+def entrants(
+    workload: Workload, stages: Sequence[ladder.Stage], peers_of: Peers, seed: int = 0
+) -> dict[str, Contender]:
+    """The stages and then the peers, each run once on the same inputs."""
     (backward,) = {stage.is_backward for stage in stages}
     inputs = workload.inputs("cuda", seed)
 
@@ -43,11 +55,15 @@ def measure(workload: Workload, stages: Sequence[ladder.Stage], seed: int = 0) -
         workload, inputs = workload.widened(inputs)
         parents = {ladder.STAGES[stage.parent] for stage in stages if stage.parent}
         everyone |= {p.name: contender(p, inputs) for p in parents if workload.accepted_by(p)}
-    everyone |= peers.contenders(workload, inputs, backward)
+    return everyone | peers_of(workload, inputs, backward)
+
+
+def comparable(
+    everyone: dict[str, Contender], stages: Sequence[ladder.Stage]
+) -> dict[str, Contender]:
+    """Those whose results must agree."""
     coarser = {stage.name for stage in stages if stage.rounds_P_to_e4m3}  # parity checks these
-    checked = {name: each for name, each in everyone.items() if name not in coarser}
-    peers.check_agreement(workload.name, checked, drops="dropout" in workload.options)
-    return timing.median_ms({name: contender.run for name, contender in everyone.items()})
+    return {name: each for name, each in everyone.items() if name not in coarser}
 
 
 def attend_with(stage: ladder.Stage, options: dict[str, Any]) -> Callable[..., Tensor]:

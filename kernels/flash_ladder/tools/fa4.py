@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash_ladder.tools.timing import Contender
+from flash_ladder.tools.timing import Contender, Declined
 from flash_ladder.tools.workload import Inputs, Workload
 
 Tensors = dict[str, Tensor]
 
+_CARDS = (9, 10)
+"""Major compute capabilities: Hopper, and Blackwell in the data centre."""
 _THEIR_NAMES = {"scale": "softmax_scale", "sink": "learnable_sink"}
 
 
@@ -26,15 +28,20 @@ def version() -> str | None:
 def contender(workload: Workload, inputs: Inputs, is_backward: bool) -> Contender | None:
     """FlashAttention-4 on these inputs, or None if it is not here or cannot take them."""
     names = ("dq", "dk", "dv") if is_backward else ("out",)
-    on_hopper = torch.cuda.get_device_capability() == (9, 0)
-    if not (version() and on_hopper and workload.mask.bottom_right) or "dropout" in inputs.options:
+    has_card = torch.cuda.get_device_capability()[0] in _CARDS
+    if not (version() and has_card and workload.mask.bottom_right) or "dropout" in inputs.options:
         return None
-    call = (
-        functools.partial(backward, inputs, forward(inputs))
-        if is_backward
-        else functools.partial(forward, inputs)
-    )
-    results = call()
+    try:
+        call = (
+            functools.partial(backward, inputs, forward(inputs))
+            if is_backward
+            else functools.partial(forward, inputs)
+        )
+        results = call()
+    except (AssertionError, NotImplementedError) as error:  # how it refuses a call
+        if torch.cuda.get_device_capability() == (9, 0):
+            raise  # there it takes the whole grid, so a ratio must not go without it
+        raise Declined(str(error)) from error
     return Contender(call, tuple(results[name] for name in names))
 
 

@@ -31,6 +31,9 @@ from flash_ladder.tools.parity_case import ParityCase
 from flash_ladder.tools.workload import FOR_CHECKING, Inputs, stage_argument
 from flash_oracle.problem import Problem
 
+FOR_SANITIZER = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+"""Without torch's cache each tensor is an allocation of its own, with edges to check."""
+
 
 @contextlib.contextmanager
 def poisoned() -> Iterator[None]:
@@ -146,12 +149,17 @@ def main(args: argparse.Namespace) -> int:
         records = list(pool.map(lambda stage: _examine(stage, args), stages))
     if args.record:
         _record(args.record / results.PARITY, dict(zip(stages, records, strict=True)))
-    arch = cards.arch_of(torch.cuda.get_device_capability())
     for stage, record in zip(stages, records, strict=True):
-        if record["passed"] and not (args.only or arch == verdicts.TESTED_ARCH):
-            verdicts.note_parity_pass(stage, arch)
+        if record["passed"] and not args.only:
+            note_pass(stage)
     clean = all(found["clean"] for record in records for found in record["sanitized"].values())
     return 0 if clean and all(record["passed"] for record in records) else 1
+
+
+def note_pass(stage: ladder.Stage) -> None:
+    """The stage passed the whole suite, so `stage=None` need not check its kernels on this card."""
+    if (arch := cards.arch_of(torch.cuda.get_device_capability())) != verdicts.TESTED_ARCH:
+        verdicts.note_parity_pass(stage, arch)
 
 
 def _record(path: Path, records: dict[ladder.Stage, results.Record]) -> None:
@@ -165,20 +173,35 @@ def _record(path: Path, records: dict[ladder.Stage, results.Record]) -> None:
     results.update(path, merged)
 
 
+def command_for(
+    stage: ladder.Stage, mode: str, only: str = "", sanitizer: str = "compute-sanitizer"
+) -> list[str]:
+    """What runs a stage's cases. `mode` is "compare", or a tool of the sanitizer."""
+    worker = [sys.executable, "-m", __name__, stage.name, only, mode]
+    if mode == "compare":
+        return worker
+    ours = ["--kernel-name", "kns=kernel_cutlass", "--print-limit", "5"]
+    return [sanitizer, "--tool", mode, "--error-exitcode", "1", *ours, *worker]
+
+
+def cases_done(log: str) -> int:
+    """How many cases that command passed or, under the sanitizer, launched."""
+    return log.count("\nPASS ") + log.count("\nLAUNCHED")
+
+
+def trouble_in(log: str) -> str:
+    """What that command printed, less the cases that went well."""
+    return re.sub(r"case .*\n(PASS|LAUNCHED).*\n", "", log)
+
+
 def _examine(stage: ladder.Stage, args: argparse.Namespace) -> dict[str, Any]:
-    worker = [sys.executable, "-m", __name__, stage.name, args.only]
     name = stage.name + " (stand-in)" * machine.stands_in(stage)
-    passed, log = _run([*worker, "compare"], args.timeout)
-    record: dict[str, Any] = {"passed": passed, "cases": log.count("\nPASS "), "sanitized": {}}
+    passed, log = _run(command_for(stage, "compare", args.only), args.timeout)
+    record: dict[str, Any] = {"passed": passed, "cases": cases_done(log), "sanitized": {}}
     _report(f"{name}: {record['cases']} cases passed", passed, log)
     for tool in args.sanitize:
-        sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
-        sanitizer += ["--kernel-name", "kns=kernel_cutlass", "--print-limit", "5"]
-        # Without torch's cache each tensor is an allocation of its own, with edges to check.
-        clean, log = _run(
-            [*sanitizer, *worker, tool], args.timeout, PYTORCH_NO_CUDA_MEMORY_CACHING="1"
-        )
-        count = log.count("\nLAUNCHED")
+        clean, log = _run(command_for(stage, tool, args.only), args.timeout, **FOR_SANITIZER)
+        count = cases_done(log)
         record["sanitized"][tool] = {"clean": clean, "cases": count}
         _report(f"{name}: {tool} on {count} cases", clean, log)
     return record
@@ -199,8 +222,7 @@ def _run(command: list[str], timeout: float, **environment: str) -> tuple[bool, 
 
 
 def _report(title: str, good: bool, log: str) -> None:
-    trouble = re.sub(r"case .*\n(PASS|LAUNCHED).*\n", "", log)
-    print(f"{title}: ok" if good else f"{title}: FAILED\n{trouble}", flush=True)
+    print(f"{title}: ok" if good else f"{title}: FAILED\n{trouble_in(log)}", flush=True)
 
 
 def _work(name: str, only: str, mode: str) -> int:

@@ -1,5 +1,6 @@
 """What we are timed beside: FlashAttention-2, -3 and -4 and cuDNN, or FlexAttention."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from flash_ladder.tools import fa3, fa4
-from flash_ladder.tools.timing import Contender
+from flash_ladder.tools.timing import Contender, Declined
 from flash_ladder.tools.workload import KERNELS_ONLY, Inputs, Workload
 
 NAMES = {
@@ -26,36 +27,56 @@ ALL_NAMES = NAMES | {"efficient": "SDPA, efficient", "flex": "FlexAttention"}
 
 BACK_ENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "fa2": SDPBackend.FLASH_ATTENTION}
 
+Maker = Callable[[], Contender | None]
+"""Runs a peer once. If the peer does not take the call, it returns None or raises `Declined`."""
+
 
 def contenders(workload: Workload, inputs: Inputs, backward: bool) -> dict[str, Contender]:
     """The peers that are on this machine and take this call, which is in 16 bits."""
+    found = {}
+    for name, make in makers(workload, inputs, backward).items():
+        with contextlib.suppress(Declined):
+            found[name] = make()
+    return {name: contender for name, contender in found.items() if contender}
+
+
+def makers(workload: Workload, inputs: Inputs, backward: bool) -> dict[str, Maker]:
+    """The peers that might take this call. None of them has run yet."""
     if workload.options.keys() & KERNELS_ONLY or workload.top_k:
         return {}
+
+    def flex() -> Contender:
+        return Contender.of(_flex(workload, inputs), inputs, backward)
+
+    def efficient() -> Contender:
+        return Contender.of(functools.partial(_efficient, inputs), inputs, backward)
+
     if workload.mods and "bias" not in inputs.options:
-        return {"flex": Contender.of(_flex(workload, inputs), inputs, backward)}
+        return {"flex": flex}
     inputs = _unpaged(inputs)
     if workload.latent:
-        theirs = None if backward else fa3.contender(inputs, latent=True)
-        return {"fa3": theirs} if theirs else {}
-    if "bias" in inputs.options or workload.head_dim > 256:
-        able: dict[str, Callable[..., Tensor]] = {
-            "efficient": functools.partial(_efficient, inputs)
-        }
-        if "bias" in inputs.options:
-            able["flex"] = _flex(workload, inputs)
-        return {name: Contender.of(attend, inputs, backward) for name, attend in able.items()}
-    found = {"fa4": fa4.contender(workload, inputs, backward)}
-    found["fa3"] = None if backward else fa3.contender(inputs)
+        return {} if backward else {"fa3": functools.partial(fa3.contender, inputs, latent=True)}
+    if "bias" in inputs.options:
+        return {"efficient": efficient, "flex": flex}
+    if workload.head_dim > 256:
+        return {"efficient": efficient}
+    found: dict[str, Maker] = {"fa4": functools.partial(fa4.contender, workload, inputs, backward)}
+    if not backward:
+        found["fa3"] = functools.partial(fa3.contender, inputs)
     if plain := _for_sdpa(workload, inputs):
         for name, back_end in BACK_ENDS.items():
-            attend = functools.partial(sdpa, back_end, plain.options)
-            try:
-                with warnings.catch_warnings(action="ignore"):
-                    found[name] = Contender.of(attend, plain, backward)
-            except RuntimeError as error:
-                if "No available kernel" not in str(error):
-                    raise
-    return {name: contender for name, contender in found.items() if contender}
+            found[name] = functools.partial(_fused, back_end, plain, backward)
+    return found
+
+
+def _fused(back_end: SDPBackend, inputs: Inputs, backward: bool) -> Contender:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return Contender.of(functools.partial(sdpa, back_end, inputs.options), inputs, backward)
+    except RuntimeError as error:
+        if "No available kernel" not in str(error):
+            raise
+        raise Declined("SDPA has no such kernel for this call on this card") from error
 
 
 def _efficient(inputs: Inputs, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -14,6 +14,10 @@ from flash_ladder.tools.workload import Inputs
 Run = Callable[[], object]
 
 
+class Declined(Exception):
+    """A peer says that it does not take a call."""
+
+
 @dataclass(frozen=True)
 class Contender:
     run: Run
