@@ -2,7 +2,7 @@ PYTHON ?= python3
 STAGE ?= sm100_bwd
 BIN := .venv/bin
 
-.PHONY: demo test variants prove lessons mistakes browser course lint notebooks docs chapters tables
+.PHONY: demo test variants prove lessons mistakes browser course lint notebooks docs chapters tables report
 
 demo: .venv/.installed  ## run one stage
 	$(BIN)/python scripts/run_stage.py $(STAGE)
@@ -49,6 +49,10 @@ tables: .venv/.installed  ## rewrite the docs' tables from walkthroughs/results/
 	$(BIN)/python scripts/stage_tables.py
 	$(BIN)/python scripts/conformance_tables.py
 	$(BIN)/python scripts/fp8_tables.py
+	$(BIN)/python scripts/card_tables.py
+
+report: .venv/.installed  ## test and time this card's stages, into one file to send; ARGS="--retry" passes options
+	$(BIN)/flash-ladder report $(ARGS)
 
 .venv/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: try make PYTHON=python3.12")'

@@ -8,9 +8,16 @@ from collections.abc import Sequence
 import torch
 
 from flash_ladder.errors import KernelUnavailableError
-from flash_ladder.tools import bench, bundling, parity, prove, run
+from flash_ladder.tools import bench, bundling, parity, prove, report, run
 
-_COMMANDS = {"run": run, "parity": parity, "prove": prove, "bench": bench, "bundle": bundling}
+_COMMANDS = {
+    "run": run,
+    "parity": parity,
+    "prove": prove,
+    "bench": bench,
+    "report": report,
+    "bundle": bundling,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
