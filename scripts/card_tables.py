@@ -64,8 +64,9 @@ def row(name: str, record: Record) -> tuple[str, ...]:
 def outcome(part: Record | None) -> str:
     if part is None:
         return "not run"
+    state: str = part["state"]
     words = {file.PASSED: f"passed {part['cases']} cases", file.FAILED: "**failed**"}
-    return "**timed out**" if part.get("timed_out") else words.get(part["state"], part["state"])
+    return "**timed out**" if part.get("timed_out") else words.get(state, state)
 
 
 def speed(name: str, record: Record) -> tuple[str, str]:

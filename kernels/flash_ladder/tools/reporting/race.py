@@ -80,7 +80,8 @@ def command_for(stage: ladder.Stage, barred: Sequence[str], cases: Sequence[str]
 
 def _take_events(log: str, part: Record) -> tuple[str | None, str]:
     """Add them to the part. Returns the peer that was running at the end, and the other output."""
-    running, others = None, []
+    running = None
+    others: list[str] = []
     for line in log.splitlines():
         try:
             event = json.loads(line.removeprefix(_EVENT)) if line.startswith(_EVENT) else None
