@@ -1,6 +1,8 @@
 """Measure the torch models of the fp8 stages on the CPU, and write the manual's tables."""
 
 import itertools
+import json
+import statistics
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -93,7 +95,22 @@ def all_e4m3() -> str:
     return table(["Spread of the scores", "Keys", "`e4m3_attention`", "One scale for a row"], rows)
 
 
-MAKERS = (cosines, lengths, all_e4m3, kernel_cosines, kernel_lengths)
+def activations() -> str:
+    """From what `measure_activations` recorded, so that this needs no model."""
+    errors = json.loads((PAGE.parent.parent / "results" / "activations.json").read_bytes())[
+        "errors"
+    ]
+    ways = {"plain": "e4m3", "smooth_k": "`smooth_k`", "rotate": "`rotate`", "both": "both"}
+    ways["bf16"] = "bf16, for comparison"
+    rows = [
+        [f"`{model}`", f"{name} of {len(found['plain'])}", *(f"{of(found[w]):.1%}" for w in ways)]
+        for model, found in errors.items()
+        for name, of in (("median", statistics.median), ("worst", max))
+    ]
+    return table(["Model", "Layer", *ways.values()], rows)
+
+
+MAKERS = (cosines, lengths, all_e4m3, activations, kernel_cosines, kernel_lengths)
 
 if __name__ == "__main__":
     rewrite([PAGE], MAKERS)
