@@ -12,6 +12,7 @@ from flash_ladder.api import Choice, attention, explain
 from flash_ladder.errors import BadTableError, KernelUnavailableError, UnsupportedError
 from flash_ladder.runtime.append import append_kv
 from flash_ladder.runtime.bad_tables import raise_bad_tables
+from flash_ladder.runtime.quantize import quantize
 
 __all__ = [
     "BadTableError",
@@ -22,5 +23,6 @@ __all__ = [
     "attention",
     "explain",
     "mods",
+    "quantize",
     "raise_bad_tables",
 ]

@@ -6,7 +6,7 @@ from flash_ladder import ladder
 
 PREPROCESS, CONVERT_DQ = "bwd_preprocess", "bwd_convert_dq"
 CHECK_SEQLENS, APPEND_KV = "check_seqlens", "append_kv"
-TABLE_GRADIENT = "table_gradient"
+TABLE_GRADIENT, QUANTIZE = "table_gradient", "quantize"
 
 _HELPERS = {
     PREPROCESS: "common.preprocess",
@@ -14,7 +14,10 @@ _HELPERS = {
     CHECK_SEQLENS: "features.check_seqlens",
     APPEND_KV: "features.append_kv",
     TABLE_GRADIENT: "sm80.table_gradient",
+    QUANTIZE: "features.quantize",
 }
+_ENTRIES = {QUANTIZE: "quantize_entry"}
+"""The others' are in `small_entry`, which is part of the fingerprint of each stage that has one."""
 
 
 class Source(NamedTuple):
@@ -35,8 +38,8 @@ def is_helper(kernel: str) -> bool:
 def of(kernel: str) -> Source:
     if is_helper(kernel):
         module = f"flash_ladder.{_HELPERS[kernel]}"
-        entry = "flash_ladder.compiling.small_entry", f"for_{module.rpartition('.')[2]}"
-        return Source(module, module, "configure", *entry)
+        entries = f"flash_ladder.compiling.{_ENTRIES.get(kernel, 'small_entry')}"
+        return Source(module, module, "configure", entries, f"for_{module.rpartition('.')[2]}")
     stage = ladder.STAGES[kernel]
     kind = "serving" if stage.serves else "backward" if stage.is_backward else "forward"
     tiles = f"flash_ladder.{stage.family}.tiles", stage.tiles
