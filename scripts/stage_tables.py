@@ -330,7 +330,9 @@ def proofs() -> str:
 
 
 def tmem() -> str:
-    maps = {"sm100_fwd": tmem_map.forward(128), "sm100_bwd": tmem_map.backward(128)}
+    maps = {"sm100_fwd": tmem_map.forward(128), "sm100_bwd": tmem_map.backward(128, 128)}
+    maps["sm100_bwd at dim 192"] = tmem_map.backward(192, 128, queries=64)
+    maps["sm100_bwd_2cta"] = tmem_map.backward_2cta(128, 128)
     return "```\n" + "\n\n".join(f"{name}\n{drawn}" for name, drawn in maps.items()) + "\n```"
 
 

@@ -70,6 +70,7 @@ class Accepts:
     e4m3_cache: bool = False
     dtypes: tuple[str, ...] = DTYPES
     """The dtypes that Q may have."""
+    widest_v: int = 512
     leaves: Cause | None = None
     """A stage that is made for one kind of call leaves the others to the rest."""
 
@@ -88,8 +89,8 @@ class Accepts:
         for name, dim in (("q", needs.head_dim), ("v", needs.head_dim_v)):
             if dim not in self.head_dims:
                 return f"{name} with head dim {dim} (it takes {self.dims_in_words})"
-        if needs.head_dim_v > 512:
-            return f"v with head dim {needs.head_dim_v} (it takes up to 512)"
+        if needs.head_dim_v > self.widest_v:
+            return f"v with head dim {needs.head_dim_v} (it takes up to {self.widest_v})"
         if needs.head_dim_v != needs.head_dim and not self.own_v_dim:
             return f"v with head dim {needs.head_dim_v} beside q's {needs.head_dim}"
         return min(needs.options - self.options, default=None)
@@ -187,6 +188,8 @@ class Stage:
     """Whether its varlen kernel uses PackGQA: all the heads of a GQA group in one tile."""
     has_many_tiles: bool = False
     """Whether its `tiles` honour the `rows_*` traits, which `runtime.query_tiles` chooses."""
+    ctas: int = 1
+    """How many CTAs work on each of its work tiles, if they share their MMAs."""
     loads_bias: bool = False
     """Whether it can load a bias in tiles. Any other stage that takes one runs it as a mod."""
     hands_over: tuple[tuple[str, Cause], ...] = ()
@@ -221,9 +224,14 @@ class Stage:
         return self.dq is DQ.OWN_KERNEL
 
     @property
+    def is_teaching(self) -> bool:
+        """Whether it takes only the plain problem."""
+        return self.accepts == _TEACHING
+
+    @property
     def splits_queries(self) -> bool:
         """Whether several of its CTAs can share a key tile (`features.split_q`)."""
-        return self.is_backward and self.accepts != _TEACHING and not self.accepts.leaves
+        return self.is_backward and not (self.is_teaching or self.accepts.leaves)
 
     @property
     def block_scaled(self) -> bool:
@@ -293,7 +301,8 @@ def _has_no_lists(needs: Needs) -> str | None:
 _TEACHING = Accepts(head_dims=(64, 128))
 _WITHOUT_MODS = Accepts(range(1, 257), own_v_dim=True).plus("window", "softcap", "sink", *VARLEN)
 _ALL = _WITHOUT_MODS.plus(*MODS, *DROPOUT)
-_SM100 = _TEACHING.plus("window", *VARLEN)
+_SM100 = replace(_ALL, head_dims=range(1, 193), widest_v=128)
+_PAIRS = _TEACHING.plus("window", *VARLEN)
 _SERVING = replace(_WITHOUT_MODS, head_dims=range(8, 257, 8)).plus(
     "page_table", ODD_PAGES, "num_splits", "batch_invariant", "score_mod", "mask_mod"
 )
@@ -618,25 +627,69 @@ _LADDER = (
         file="sm100/fwd.py",
         parent="sm100_fwd_tcgen05",
         idea="load, MMA, softmax and correction warps; two Q tiles in flight; P fed from TMEM",
-        accepts=_SM100,
+        accepts=_SM100.plus("page_table", "return_max_logit"),
         teaches=("USETMAXREG", "UTCHMMA tmem["),
         tiles="forward",
         goes_with="sm100_bwd",
         chapter=13,
         top=True,
+        packs_heads=True,
+    ),
+    Stage(
+        "sm100_fwd_2cta",
+        file="sm100/fwd_2cta.py",
+        parent="sm100_fwd",
+        idea="two CTAs share each MMA, so each holds and reads only half of K and V",
+        accepts=_PAIRS,
+        teaches=("UTCHMMA.2CTA", "UTCBAR.2CTA.MULTICAST"),
+        tiles="forward_2cta",
+        goes_with="sm100_bwd_2cta",
+        chapter=20,
+        packs_heads=True,
+        ctas=2,
     ),
     Stage(
         "sm100_bwd",
         file="sm100/bwd.py",
         parent="sm90_bwd",
         idea="load, MMA, compute and reduce warps; S/P and dP/dQ share TMEM columns",
-        accepts=_SM100,
+        accepts=_SM100.plus("deterministic"),
         teaches=("UTCHMMA tmem[", "LDTM", "USETMAXREG", "UBLKRED"),
         tiles="backward",
         goes_with="sm100_fwd",
         chapter=14,
         dq=DQ.SUMMED,
         top=True,
+        hands_over=(
+            ("sm80_bwd_split", _cannot_take_turns),
+            ("sm100_bwd_ordered", _is_deterministic),
+        ),
+    ),
+    Stage(
+        "sm100_bwd_ordered",
+        file="sm100/bwd_ordered.py",
+        parent="sm100_bwd",
+        idea="the reduce warps take turns at dQ: the same bits every run",
+        accepts=_SM100.plus("deterministic"),
+        teaches=("UBLKCP", "ST.E.STRONG.GPU"),
+        tiles="backward",
+        goes_with="sm100_fwd",
+        chapter=14,
+        dq=DQ.SUMMED_IN_ORDER,
+        hands_over=(("sm80_bwd_split", _has_blocks),),
+    ),
+    Stage(
+        "sm100_bwd_2cta",
+        file="sm100/bwd_2cta.py",
+        parent="sm100_bwd",
+        idea="two CTAs share each MMA, and swap half of dS to halve the adds to dQ",
+        accepts=_PAIRS,
+        teaches=("UTCHMMA.2CTA", "UTMALDG.4D.MULTICAST", "UBLKCP"),
+        tiles="backward_2cta",
+        goes_with="sm100_fwd_2cta",
+        chapter=21,
+        dq=DQ.SUMMED,
+        ctas=2,
     ),
     Stage(
         "sm120_fwd",

@@ -26,7 +26,11 @@ def ask_verifier(
     # The guard for huge scores touches only registers, and its branches are slow to verify.
     simpler = contextlib.nullcontext if found.is_backward else changes.NO_HUGE_ROWS
     progress.say(f"compiling {stage}")
-    with mock.patch.object(owner, attempt.__name__, attempt), simpler():
+    with (
+        mock.patch.object(owner, attempt.__name__, attempt),
+        simpler(),
+        changes.for_any_proof(found)(),
+    ):
         baked = baking.bake(launches.of_stage(found, workload), lines_of=files)
     progress.say("looking for races")
     verdict = verifier.verify(baked, None, _TIMEOUT)

@@ -121,7 +121,7 @@ class Forward:
     counter: Int64
     """The address of the persistent tile scheduler's int32 counter, which is 0 before and after.
 
-    For an SM100 stand-in, this is the address of the global memory that takes TMEM's place.
+    For an SM100 stand-in, the global memory that takes TMEM's place follows it.
     """
     page_table: cute.Tensor | None = None
     """For paged KV: `(batch, pages)`. K and V then have a page in place of each batch entry."""

@@ -19,14 +19,14 @@ from dataclasses import dataclass
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
-from cutlass.cute.nvgpu import OperandMajorMode, tcgen05
+from cutlass.cute.nvgpu import tcgen05
 from cutlass.memory import SmemAllocator
 
-from flash_ladder.hardware import fragments, smem
+from flash_ladder.hardware import cluster, descriptors, fragments
+from flash_ladder.hardware.descriptors import LANE, Instruction, Matrix
 from flash_ladder.hardware.fragments import WARP_ROWS
 
-LANES = 128  # of TMEM, and so the rows of an MMA
-_ROW = 1 << 16  # a TMEM address is the lane, in its upper half, and the column
+LANES = 128
 _WIDEST = 64  # elements of a row that one load or store moves
 
 
@@ -36,29 +36,30 @@ class Tcgen05:
 
     memory: cute.Tensor
     """This CTA's TMEM: `(128, columns)`, in fp32."""
+    ctas: cutlass.Constexpr[int]
+    """The instructions' `cta_group`. With 2, each acts on both CTAs of a pair (`sm100.pair`)."""
 
     @staticmethod
     @cute.jit
-    def allocate(columns: int, scratch: Int64) -> "Tcgen05":
-        """Allocate TMEM. Every thread of the CTA calls this. Only the stand-in uses `scratch`."""
+    def allocate(columns: int, ctas: int, scratch: Int64) -> "Tcgen05":
+        """Allocate TMEM. Every thread calls this. Only the stand-in uses `scratch`."""
         address = SmemAllocator().allocate_array(Int32, 1)
         if cute.arch.warp_idx() == 0:
-            cute.arch.alloc_tmem(columns, address)
-            cute.arch.relinquish_tmem_alloc_permit()  # the SM's next CTA may now ask for its own
+            cute.arch.alloc_tmem(columns, address, is_two_cta=ctas == 2)
+            cute.arch.relinquish_tmem_alloc_permit(ctas == 2)  # the SM's next CTA may now ask
         # No fence: `alloc` is synchronous, and writes the address as an ordinary store would.
-        cute.arch.sync_threads()
-        first = cute.arch.retrieve_tmem_ptr(Float32, 16, address)
-        layout = cute.make_layout((LANES, columns), stride=(_ROW, 1))
-        return Tcgen05(cute.make_tensor(first, layout))
+        sync(ctas)
+        return Tcgen05(view(cute.arch.retrieve_tmem_ptr(Float32, 16, address), columns), ctas)
 
     @cute.jit
     def free(self) -> None:
         """Free TMEM. Every thread calls this, once some thread has seen the last MMA finish."""
-        cute.arch.sync_threads()
+        sync(self.ctas)
         if cute.arch.warp_idx() == 0:
             _fence("after")  # the other warps' last loads come before the columns change hands
-            cute.arch.dealloc_tmem(self.memory.iterator, self.memory.shape[1])
+            cute.arch.dealloc_tmem(self.memory.iterator, self.memory.shape[1], self.ctas == 2)
 
+    @cute.jit
     def gemm(
         self, D: cute.Tensor, A: cute.Tensor, B: cute.Tensor, accumulate: Boolean | bool = False
     ) -> None:
@@ -68,30 +69,21 @@ class Tcgen05:
         only if they have the same D. Between any others that touch the same columns, `commit`
         and wait.
         """
-        n, k = cute.size(B, mode=[0]), cute.size(B, mode=[1])
-        in_tmem = A.memspace == cutlass.AddressSpace.tmem
-        source = tcgen05.OperandSource.TMEM if in_tmem else tcgen05.OperandSource.SMEM
-        shape, alone, majors = (LANES, n, 16), tcgen05.CtaGroup.ONE, (_major(A), _major(B))
-        op = tcgen05.MmaF16BF16Op(B.element_type, Float32, shape, alone, source, *majors)
-        mma = cute.make_tiled_mma(op)
-
-        whole = mma.get_slice(0)  # the CTA is this MMA's only "thread"
-        d, b = whole.partition_C(D), mma.make_fragment_B(whole.partition_B(B))
-        if in_tmem:
-            a = whole.partition_A(cute.recast_tensor(A, B.element_type))
-        else:
-            a = mma.make_fragment_A(whole.partition_A(A))
-
         _fence("after")  # keeps these below the barriers that said A, B and D are ours to use
-        for i in range(k // 16):
-            mma.set(tcgen05.Field.ACCUMULATE, True if i else accumulate)
-            cute.gemm(mma, d, a[None, None, i], b[None, None, i], d)
+        for column in cutlass.range(0, cute.size(B, mode=[1]), descriptors.RUN, unroll=1):
+            _issue(descriptors.instructions(D, A, B, column, self.ctas), accumulate | (column > 0))
 
     @cute.jit
     def commit(self, barrier: cute.Pointer) -> None:
-        """The warp that issued the MMAs: have them arrive on `barrier` once all have finished."""
+        """The warp that issued the MMAs: have them arrive on `barrier` once all have finished.
+
+        In a pair the arrival is multicast, to that barrier in both CTAs.
+        """
         with cute.arch.elect_one():
-            tcgen05.commit(barrier)
+            if cutlass.const_expr(self.ctas == 1):
+                tcgen05.commit(barrier)
+            else:
+                tcgen05.commit(barrier, cutlass.Int16(0b11), tcgen05.CtaGroup.TWO)
 
     def load(self, rows: cute.Tensor) -> cute.Tensor:
         """One warp: load some rows of an fp32 tile in TMEM into a new fragment.
@@ -129,9 +121,40 @@ class Tcgen05:
         _fence("before")  # keeps them above the arrival that lets an MMA read the rows
 
 
-def _major(operand: cute.Tensor) -> OperandMajorMode:
-    """Which mode of an operand in shared memory is contiguous."""
-    return OperandMajorMode.K if smem.has_contiguous_rows(operand) else OperandMajorMode.MN
+def view(first: cute.Pointer, columns: int) -> cute.Tensor:
+    """That many columns of TMEM, as a matrix."""
+    return cute.make_tensor(first, cute.make_layout((LANES, columns), stride=(LANE, 1)))
+
+
+def sync(ctas: int) -> None:
+    """Every thread of the CTA, or of the pair: wait for all the others."""
+    if ctas == 1:
+        cute.arch.sync_threads()
+    else:
+        cluster.sync()
+
+
+def address_in(cta: Int32 | int, address: Int32) -> Int32:
+    """The address of the same place in the shared memory of that CTA of the pair."""
+    return cute.arch.inline_ptx(
+        "mapa.shared::cluster.u32 {$w0}, {$r0}, {$r1};",
+        write_only_types=[Int32],
+        read_only_args=[address, Int32(cta)],
+    )
+
+
+def _issue(instructions: list[Instruction], accumulate: Boolean) -> None:
+    """One lane issues them. Unless it is to `accumulate`, the first overwrites D."""
+    with cute.arch.elect_one():
+        for i, mma in enumerate(instructions):
+            A, A_is = (mma.A.bits, "{$r1}") if isinstance(mma.A, Matrix) else (mma.A, "[{$r1}]")
+            adds = Int32(1 if i else accumulate)
+            cute.arch.inline_ptx(
+                "{ .reg .pred adds; setp.ne.b32 adds, {$r4}, 0; "
+                f"tcgen05.mma.cta_group::{mma.ctas}.kind::f16 "
+                f"[{{$r0}}], {A_is}, {{$r2}}, {{$r3}}, adds; }}",
+                read_only_args=[mma.D, A, mma.B.bits, Int32(mma.descriptor), adds],
+            )
 
 
 def _pieces(rows: cute.Tensor, fragment: cute.Tensor) -> Iterator[tuple[Int32, cute.Tensor]]:
@@ -140,11 +163,11 @@ def _pieces(rows: cute.Tensor, fragment: cute.Tensor) -> Iterator[tuple[Int32, c
     per_column = 32 // fragment.element_type.width
     assert rows.shape == (height, width // per_column)
     piece = min(width, _WIDEST)
-    first, blocks = Int32(rows.iterator.toint()), (width // piece, height // WARP_ROWS)
+    first, blocks = descriptors.address(rows), (width // piece, height // WARP_ROWS)
     registers = cute.make_tensor(fragment.iterator, (piece // 2, *blocks))
     for across, down in itertools.product(*map(range, blocks)):
         column = across * piece // per_column
-        yield first + down * WARP_ROWS * _ROW + column, registers[None, across, down]
+        yield first + down * WARP_ROWS * LANE + column, registers[None, across, down]
 
 
 def _repeat(registers: cute.Tensor) -> str:

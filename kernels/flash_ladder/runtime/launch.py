@@ -26,7 +26,7 @@ from flash_ladder.compiling import loader
 from flash_ladder.mods.program import BLOCK_MASK
 from flash_ladder.runtime import bad_tables, learned, scatter, serving, splitting, tensors
 from flash_ladder.runtime.options import NO_TABLES, TABLES, Tables
-from flash_ladder.runtime.plan import MOST_TMEM_SLABS, Plan
+from flash_ladder.runtime.plan import Plan
 from flash_ladder.runtime.serving import Serving
 from flash_ladder.runtime.tensors import address
 from flash_oracle.precision import Precision
@@ -66,7 +66,9 @@ class Launcher:
             self.q, self.k, self.v = map(tensors.with_room, (self.q, self.k, self.v))
         self.sm_count, self._scratch = _card(self.device, traced)
         if plan.tmem_slabs:
-            self._scratch = q.new_empty((plan.tmem_slabs, *_TMEM), dtype=torch.float32)
+            slabs = 1 + max(plan.tmem_slabs, self.sm_count)  # the first holds the counter
+            self._scratch = q.new_empty((slabs, *_TMEM), dtype=torch.float32)
+            self._scratch[0, 0].zero_()
         found: dict[str, Any] = {"sm_count": self.sm_count, "counter": self._scratch.data_ptr()}
         if tables is not NO_TABLES:
             converted: list[Any] = [t if t is None else _converted(t) for t in tables[:-2]]
@@ -80,13 +82,6 @@ class Launcher:
 
     def launch(self, spec: Spec, *arguments: object) -> None:
         run(spec, self.device, *arguments)
-
-    def stand_in_for_splits(self, wanted: int) -> int:
-        """Give each split's CTAs a stand-in for TMEM. Returns how many splits there is room for."""
-        splits = min(wanted, MOST_TMEM_SLABS // self.plan.tmem_slabs)
-        self._scratch = self._scratch.new_empty((splits * self.plan.tmem_slabs, *_TMEM))
-        self.scalars = self.scalars._replace(counter=address(self._scratch))
-        return splits
 
     def check_seqlens(self, *results: Tensor, of_keys: bool, lse: Tensor | None = None) -> None:
         """Fill the unused rows of one or two results. Later kernels get the checked lengths."""
@@ -324,8 +319,6 @@ def _sharing(call: Launcher, query_blocks: int) -> tuple[BackwardScalars, tuple[
     if not (plan.has_keys and ladder.STAGES[plan.backward.kernel].splits_queries):
         return BackwardScalars(), ()
     sharing = splitting.choose(plan.sizes, plan.backward, call.sm_count)
-    if plan.tmem_slabs and sharing.splits > 1:
-        sharing = sharing._replace(splits=call.stand_in_for_splits(sharing.splits))
     for_queries = 2 * query_blocks * ("in_order" in plan.backward.traits)
     if sharing.splits == 1 and not for_queries:
         return sharing, ()

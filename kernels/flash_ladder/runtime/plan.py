@@ -48,7 +48,7 @@ class Plan:
     """Only for a forward stage that serves."""
     sizes: Sizes
     tmem_slabs: int
-    """How many CTAs may want a stand-in for TMEM."""
+    """If not 0, TMEM needs a stand-in: for each SM, or for this many CTAs if that is more."""
     needs_room: bool
     """Whether its tensors get tensor maps on Blackwell. See `tensors.with_room`."""
 
@@ -232,7 +232,7 @@ def _make(
         varlen=varlen,
         serving=cache if forward.serves else None,
         sizes=sizes,
-        tmem_slabs=_tmem_slabs(q, k, batch) if tmem_stands_in else 0,
+        tmem_slabs=_tmem_slabs(forward, q, batch) if tmem_stands_in else 0,
         needs_room=any(
             s.hardware.uses_tma and (capability >= (10, 0) or s.stands_in_on(capability))
             for s in stages
@@ -289,12 +289,14 @@ def _stages(
     return forward, worker if backward else None
 
 
-def _tmem_slabs(q: Meta, k: Meta, batch: int) -> int:
-    """A bound on the CTAs of any SM100 stage. Each has 128 or more rows, or ends a sequence."""
-    slabs = max(t.shape[-2] * (t.shape[:-2].numel() // 128 + batch) for t in (q, k))
+def _tmem_slabs(forward: ladder.Stage, q: Meta, batch: int) -> int:
+    """Only a teaching stage has more CTAs than SMs. Each has 128 queries, or ends a sequence."""
+    if not (forward.hardware.uses_tmem and forward.is_teaching):
+        return 1
+    slabs = q.shape[-2] * (q.shape[:-2].numel() // 128 + batch)
     if slabs > MOST_TMEM_SLABS:
         raise UnsupportedError(
-            f"the stand-in takes heads * (tokens // 128 + batch) up to {MOST_TMEM_SLABS}, "
-            f"for q and for k, and this call has {slabs}"
+            f"{forward.name}'s stand-in takes heads * (queries // 128 + batch) up to "
+            f"{MOST_TMEM_SLABS}, and this call has {slabs}"
         )
     return slabs

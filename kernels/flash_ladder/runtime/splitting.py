@@ -35,13 +35,14 @@ def choose(call: Sizes, spec: Spec, sm_count: int) -> BackwardScalars:
 
 
 def tiles_and_ctas(spec: Spec, sm_count: int) -> tuple[int, int, int]:
-    """A kernel's `tile_q` and `tile_k`, and how many of its CTAs the card runs at once."""
+    """A kernel's `tile_q` and `tile_k`, and how many of its work tiles the card runs at once."""
     facts = facts_of(spec)
     # Registers allow at most two CTAs of a backward, or of a serving stage, on an SM.
     per_sm = max(min(cards.shared_limit(spec.arch) // facts["shared_bytes"], 2), 1)
-    if ladder.STAGES[spec.kernel].accepts.leaves:  # one of these takes all the registers
+    stage = ladder.STAGES[spec.kernel]
+    if stage.accepts.leaves or stage.hardware.uses_tmem:  # one of these takes all the registers
         per_sm = 1
-    return facts["tile_q"], facts["tile_k"], sm_count * per_sm
+    return facts["tile_q"], facts["tile_k"], sm_count * per_sm // stage.ctas
 
 
 @functools.cache

@@ -6,6 +6,8 @@ import cutlass
 from cutlass import Int32, Int64, cute
 from cutlass.memory import SmemAllocator
 
+from flash_ladder.hardware.scalars import divide
+
 BY_MMA = 1
 """The arrivals of a signal that the tensor cores give: a `commit` counts as one."""
 
@@ -25,7 +27,7 @@ class Signal:
         return Signal(barriers)
 
     def __getitem__(self, index: Int32 | int) -> "Signal":
-        return Signal(self.barrier + index)
+        return type(self)(self.barrier + index)
 
     @cute.jit
     def arrive(self) -> None:
@@ -41,3 +43,8 @@ class Signal:
         step's signal must not be able to overtake this wait.
         """
         cute.arch.mbarrier_wait(self.barrier, step & 1)
+
+    def in_ring(self, n: Int32, slots: int) -> tuple["Signal", Int32]:
+        """Of `slots` signals that are used in turn: that of use `n`, and its step."""
+        step, slot = divide(n, slots)
+        return self[slot], step

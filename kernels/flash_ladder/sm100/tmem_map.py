@@ -12,6 +12,10 @@ LANES = 128
 COLUMNS = 512
 
 
+class OverlapError(ValueError):
+    """Two regions share columns that they should not, or do not share those that they should."""
+
+
 @dataclass(frozen=True)
 class Region:
     """A named range of TMEM's columns, which starts at column `first`."""
@@ -43,7 +47,7 @@ class TmemMap:
             overlap = bool(set(a.columns) & set(b.columns))
             if overlap != (a.over == b.name or b.over == a.name):
                 fault = "overlap" if overlap else "are said to share columns, but do not"
-                raise ValueError(f"{a.name} and {b.name} {fault}")
+                raise OverlapError(f"{a.name} and {b.name} {fault}")
 
     @property
     def allocation(self) -> int:
@@ -65,21 +69,31 @@ def one_tile(dim: int) -> TmemMap:
     return TmemMap((Region("S", 0, 128), Region("O", 128, dim)))
 
 
-def forward(dim: int) -> TmemMap:
+def forward(dim_v: int, keys: int = 128) -> TmemMap:
     """The map of `sm100_fwd`. Each of the two Q tiles has its own P and O, and they share one S."""
-    S = Region("S", 0, 128)
-    return TmemMap((S, Region("P", 128, 128, bits=16, count=2), Region("O", 256, dim, count=2)))
+    P, O = Region("P", 128, keys, bits=16, count=2), Region("O", 256, dim_v, count=2)
+    return TmemMap((Region("S", 0, keys), P, O))
 
 
-def backward(dim: int) -> TmemMap:
-    """The map of `sm100_bwd`. dK and dV stay throughout, so P reuses S, and dQ reuses dP."""
-    return TmemMap(
-        (
-            Region("S", 0, 128),
-            Region("P", 0, 128, bits=16, over="S"),
-            Region("dP", 128, 128),
-            Region("dQ", 128, dim, over="dP"),
-            Region("dV", 256, dim),
-            Region("dK", 256 + dim, dim),
-        )
-    )
+def backward(dim: int, dim_v: int, queries: int = 128) -> TmemMap:
+    """The map of `sm100_bwd`. dK and dV stay throughout, so P reuses S, and dQ reuses dP.
+
+    With 64 queries a step, dQ has half as many rows, and is folded to fit (`sm100.dq`).
+    """
+    dQ = Region("dQ", queries, min(dim, 128), over="dP")
+    return TmemMap((*_scores(queries), dQ, *_sums(queries + 128, dim, dim_v)))
+
+
+def backward_2cta(dim: int, dim_v: int) -> TmemMap:
+    """The map of `sm100_bwd_2cta`. A CTA has only half of dQ, which leaves room for dS."""
+    dS, dQ = Region("dS", 128, 128, bits=16, over="dP"), Region("dQ", 192, dim // 2, over="dP")
+    return TmemMap((*_scores(128), dS, dQ, *_sums(256, dim, dim_v)))
+
+
+def _scores(queries: int) -> tuple[Region, ...]:
+    P = Region("P", 0, queries, bits=16, over="S")
+    return Region("S", 0, queries), P, Region("dP", queries, queries)
+
+
+def _sums(first: int, dim: int, dim_v: int) -> tuple[Region, ...]:
+    return Region("dV", first, dim_v), Region("dK", first + dim_v, dim)

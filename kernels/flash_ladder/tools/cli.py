@@ -8,12 +8,13 @@ from collections.abc import Sequence
 import torch
 
 from flash_ladder.errors import KernelUnavailableError
-from flash_ladder.tools import bench, bundling, parity, prove, report, run
+from flash_ladder.tools import bench, break_suite, bundling, parity, prove, report, run
 
 _COMMANDS = {
     "run": run,
     "parity": parity,
     "prove": prove,
+    "breaks": break_suite,
     "bench": bench,
     "report": report,
     "bundle": bundling,

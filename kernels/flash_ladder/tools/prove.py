@@ -34,8 +34,8 @@ _LEGEND = (
     "of that launch races or hangs. verified: that, and for any data the results equal a formula "
     "in real arithmetic. Sizes are queries x keys, for one head."
 )
-_TIMEOUT = 1800
-_JOBS = min(4, os.cpu_count() or 1)  # the largest proof takes several GB
+TIMEOUT = 1800
+JOBS = min(4, os.cpu_count() or 1)  # the largest proof takes several GB
 
 Proof = dict[str, Any]
 
@@ -45,8 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--quick", action="store_true", help="only those that take seconds")
     parser.add_argument("--only", default="", metavar="REGEX", help="a choice of proofs, by name")
     parser.add_argument("--list", action="store_true", help="name them, and prove nothing")
-    parser.add_argument("--jobs", type=int, default=_JOBS, help="proofs to run at once")
-    parser.add_argument("--timeout", type=float, default=_TIMEOUT, help="seconds for each")
+    parser.add_argument("--jobs", type=int, default=JOBS, help="proofs to run at once")
+    parser.add_argument("--timeout", type=float, default=TIMEOUT, help="seconds for each")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     parser.add_argument("--record", type=Path, metavar="DIR", help="update DIR/proofs.json")
 
@@ -99,7 +99,7 @@ def choose(stages: Sequence[str], quick: bool = False) -> list[str]:
 
 
 def attempt_all(
-    names: Sequence[str], jobs: int = _JOBS, timeout: float = _TIMEOUT, call: Workload | None = None
+    names: Sequence[str], jobs: int = JOBS, timeout: float = TIMEOUT, call: Workload | None = None
 ) -> list[Proof]:
     """With a `call`, the names may also be those of the claims that `proofs.values` has for it."""
     console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
@@ -115,7 +115,7 @@ def attempt_all(
     return [each.result() for each in pending]
 
 
-def attempt(name: str, timeout: float = _TIMEOUT, call: Workload | None = None) -> Proof:
+def attempt(name: str, timeout: float = TIMEOUT, call: Workload | None = None) -> Proof:
     from flash_ladder.tools.proofs import claims, values
 
     fitted = values.of(ladder.STAGES[name.partition(":")[0]], call).claims if call else []
@@ -151,5 +151,9 @@ def _record(path: Path, proofs: Sequence[Proof]) -> None:
     for proof in proofs:
         record = records.setdefault(ladder.STAGES[proof["stage"]], {"proofs": []})
         record["proofs"].append({key: value for key, value in proof.items() if key != "stage"})
-    verifier = {"sentryward": importlib.metadata.version("sentryward")}
-    results.update(path, records, here=verifier | (cache.toolchain() or {}))
+    results.update(path, records, here=versions())
+
+
+def versions() -> results.Record:
+    """What a static result rests on, in place of a machine."""
+    return {"sentryward": importlib.metadata.version("sentryward")} | (cache.toolchain() or {})

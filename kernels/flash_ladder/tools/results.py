@@ -9,7 +9,7 @@ from flash_ladder.compiling import fingerprint
 from flash_ladder.tools import machine
 
 VERSION = 1
-PARITY, PROOFS = "parity.json", "proofs.json"
+PARITY, PROOFS, BREAKS = "parity.json", "proofs.json", "breaks.json"
 SPEED, MODELS, MODS = "speed.json", "models.json", "mods.json"
 OPTIONS, WIDE = "options.json", "wide.json"
 SPEEDS = SPEED, MODELS, MODS, OPTIONS, WIDE

@@ -35,6 +35,7 @@ def workloads(spec: Spec) -> list[Workload]:
     dims, dtype = (spec.head_dim, spec.head_dim_v), getattr(torch, spec.dtype)
     full = Workload("full", 2, 333, 640, 4, 2, *dims, dtype, options, edit=peaked)
     full = replace(full, e4m3="e4m3" in spec.traits, latent="latent" in spec.traits)
+    full = replace(full, page_size=16 if "paged" in spec.traits else None)
     causal = replace(full, name="causal", options=options | {"causal": True})
     if not ladder.STAGES[spec.kernel].serves:
         return [full, causal]

@@ -32,6 +32,7 @@ from cutlass.cute.runtime import from_dlpack, make_fake_stream, nullptr
 
 from flash_ladder.compiling import compiler
 from flash_ladder.features.varlen import RaggedTensorMap
+from flash_ladder.hardware import smem
 from flash_ladder.hardware.scalars import TileCoord
 from flash_ladder.hardware.tma import TensorMap
 from flash_ladder.tools.proofs import naming
@@ -111,6 +112,7 @@ class Baked:
 class _Survey:
     grid: int = 0
     block: int = 0
+    cluster: int = 1
     tensors: list[tuple[int, list[int], list[int]]] = field(default_factory=list)
     """For each tensor map: an address, extents and strides."""
 
@@ -128,6 +130,8 @@ def bake(launch: Launch, lines_of: Collection[str] = ()) -> Baked:
 
     check_parameters(ptx, len(names), len(forms))
     dims = {"grid_dim": [survey.grid, 1, 1], "block_dim": [survey.block, 1, 1]}
+    if survey.cluster > 1:
+        dims["cluster_dim"] = [survey.cluster, 1, 1]
     description = describe(launch.buffers, dims | {"dynamic_shared_bytes": shared_bytes})
     maps = zip(starts, survey.tensors, forms, strict=True)
     for i, ((name, start), (_, extents, strides), form) in enumerate(maps, len(names)):
@@ -179,8 +183,8 @@ def _survey(launch: Launch) -> _Survey:
             noted.extend([tensor.iterator.toint(), *extents, *strides])
             return TensorMap(op, tensor, shape, swizzled)  # only to be passed along
 
-        def note_launch(_: Any, grid: Any, block: int) -> None:
-            noted.extend([grid, block])
+        def note_launch(_: Any, grid: Any, block: int, cluster: int) -> None:
+            noted.extend([grid, block, cluster])
 
         addresses = [Int64((i + 1) * APART) for i in range(len(launch.buffers))]
         with _swapped(launch, note_map, note_launch):
@@ -194,7 +198,8 @@ def _survey(launch: Launch) -> _Survey:
     )
     numbers = iter(notes.tolist())
     tensors = [(next(numbers), list(islice(numbers, r)), list(islice(numbers, r))) for r in ranks]
-    return _Survey(next(numbers), next(numbers), [_without_wrapping(*each) for each in tensors])
+    grid, block, cluster = islice(numbers, 3)
+    return _Survey(grid, block, cluster, [_without_wrapping(*each) for each in tensors])
 
 
 def _without_wrapping(
@@ -254,12 +259,14 @@ def _compile(
     def baked(pointers: tuple[cute.Pointer, ...], atoms: tuple[cute.CopyAtom, ...]) -> None:
         inline(pointers, atoms)
 
+    clustered = {"cluster": (survey.cluster, 1, 1)} if survey.cluster > 1 else {}
+
     @cute.jit
     def run(pointers: tuple, stream: CUstream) -> None:
         with _swapped(launch, keep_map, lambda *_: None):
             launch.call(tensors(pointers), None)
         baked(pointers, tuple(each.atom for each in made)).launch(
-            grid=survey.grid, block=survey.block, min_blocks_per_mp=1, stream=stream
+            grid=survey.grid, block=survey.block, min_blocks_per_mp=1, stream=stream, **clustered
         )
 
     pointers = tuple(nullptr(cutlass.Uint8, cutlass.AddressSpace.gmem) for _ in launch.buffers)
@@ -277,8 +284,8 @@ def _form(tensor_map: TensorMap) -> dict[str, Any]:
     order = sorted(range(len(places)), key=places.__getitem__)
     at_once = cute.size(tensor_map.atom.layout_src_tv)
     dtype = tensor_map.atom.value_type
-    strip = 1024 // dtype.width
-    inner = strip if tensor_map.swizzled else tensor_map.tile_shape[order[0]]
+    strip = smem.widest_strip(dtype, tensor_map.tile_shape[1]) if tensor_map.swizzled else 0
+    inner = 8 * strip // dtype.width or tensor_map.tile_shape[order[0]]
     return {
         "order": order,
         "element_bytes": dtype.width // 8,
@@ -286,7 +293,7 @@ def _form(tensor_map: TensorMap) -> dict[str, Any]:
         "rank": len(order),
         "box_shape": [inner, at_once // inner, *[1] * (len(order) - 2)],
         "element_strides": [1] * len(order),
-        "swizzle": "128B" if tensor_map.swizzled else "none",
+        "swizzle": f"{strip}B" if strip else "none",
         "interleave": "none",
         "oob_fill": "zero",
     }
@@ -298,7 +305,7 @@ def _swapped(
 ) -> Iterator[None]:
     def kernel(action: Callable[..., None]) -> Callable[..., Any]:
         return lambda *arguments: SimpleNamespace(
-            launch=lambda grid, block, **_: action(arguments, grid, block)
+            launch=lambda grid, block, cluster=(1,), **_: action(arguments, grid, block, cluster[0])
         )
 
     with contextlib.ExitStack() as stack:

@@ -8,8 +8,7 @@ since the claim would then describe another kernel than the one that was proved.
 import contextlib
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from types import ModuleType
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -23,12 +22,23 @@ from flash_ladder.common.sweeps import Gradient
 from flash_ladder.compiling import compiler
 from flash_ladder.features.score_mod import Mods
 from flash_ladder.features.split_kv import Cut
-from flash_ladder.hardware import fragments, mbarrier, row_gather, tma, warp_scan
+from flash_ladder.hardware import (
+    descriptors,
+    fragments,
+    mbarrier,
+    row_gather,
+    semaphore,
+    tma,
+    warp_scan,
+)
+from flash_ladder.hardware.descriptors import Instruction
 from flash_ladder.hardware.loads import Loader
+from flash_ladder.hardware.tcgen05 import Tcgen05
 from flash_ladder.runtime import serving
 from flash_ladder.sm80 import bwd_wide
-from flash_ladder.sm100 import tmem_map
-from flash_ladder.sm100.signals import Signal
+from flash_ladder.sm100 import exponential
+from flash_ladder.sm100.dq import DQ, Block
+from flash_ladder.sm100.work_queue import WorkQueue
 
 Change = Callable[[], contextlib.AbstractContextManager[Any]]
 
@@ -102,6 +112,62 @@ def _simpler_step(
         self.row_scale[r] = fragments.across_quad(self.row_sum[r], operator.add)
 
 
+def _load_first_columns(self: Tcgen05, rows: cute.Tensor, load: Any = Tcgen05.load) -> cute.Tensor:
+    fragment, first = fragments.zeros(rows.shape[1]), cute.local_tile(rows, (16, 8), (0, 0))
+    cute.autovec_copy(load(self, first), fragments.columns_from(fragment, 0, 8))
+    return fragment
+
+
+def _store_first_columns(
+    self: Tcgen05, fragment: cute.Tensor, rows: cute.Tensor, store: Any = Tcgen05.store
+) -> None:
+    first = cute.local_tile(rows, (16, fragment.element_type.width // 4), (0, 0))
+    store(self, fragments.columns_from(fragment, 0, 8), first)
+
+
+@cute.jit
+def _work_id(queue: WorkQueue, t: Int32) -> Int32:
+    work_id = Int32(-1)
+    for _ in cutlass.range(t + 1, unroll=1):
+        work_id += 1
+        if cutlass.const_expr(queue.scheduler.tiling.has_spares):
+            while queue.scheduler.is_spare(work_id):
+                work_id += 1
+    return work_id
+
+
+def _next_in_order(
+    self: WorkQueue, t: Int32, posts: bool, right: Any = WorkQueue._next
+) -> tuple[Int32, Int32]:
+    """The ring is written and read as ever, but each warp works out for itself what it holds."""
+    work_id = _work_id(self, t)
+    with mock.patch.object(WorkQueue, "_take", return_value=work_id):
+        cute.arch.inline_ptx("// {$r0} {$r1}", read_only_args=list(right(self, t, posts)))
+    return work_id, self.steps_of(work_id)
+
+
+def _twice_as_tall(
+    D: cute.Tensor,
+    A: cute.Tensor,
+    B: cute.Tensor,
+    *rest: Any,
+    right: Any = descriptors.instructions,
+) -> list[Instruction]:
+    """Give a pair's MMA of 128 rows each of its rows twice, so that it has 256."""
+    found = right(D, A, B, *rest)
+    if found[0].m == 256:
+        return found
+    return [replace(mma, m=256, A=replace(mma.A, leading=0)) for mma in found]
+
+
+def _unfolded(self: DQ, warp: Int32, right: Any = DQ.blocks) -> list[Block]:
+    """The last 64 lanes then repeat the first, so a block is found by its column too."""
+    return [
+        block._replace(lanes=cute.domain_offset((0, block.column), block.lanes))
+        for block in right(self, warp)
+    ]
+
+
 def together(*changes: Change) -> Change:
     @contextlib.contextmanager
     def apply() -> Iterator[None]:
@@ -114,6 +180,7 @@ def together(*changes: Change) -> Change:
 
 
 NO_REDUCE_ADD = instead(tma, "add", lambda *_: None)
+ADD_FOR_BULK_STORE = instead(tma, "write", tma.add)  # it touches the same bytes
 STORE_FOR_REDUCE_ADD = instead(tma, "add", _store_plainly)
 NO_ATOMICS = instead(cute.arch, "red", lambda *_, **__: None)
 # The same function, in instructions whose values the verifier can follow.
@@ -129,6 +196,19 @@ PLAIN_GATHER = together(
     instead(row_gather.GatherChannel, "close", lambda self: None),
     instead(mbarrier, "arrive_after_copies", cute.arch.mbarrier_arrive),
 )
+# The verifier cannot follow an atomic's result. A CTA that is alone gets the work ids in order.
+WORK_IN_ORDER = instead(WorkQueue, "_next", _next_in_order)
+NO_POLYNOMIAL = instead(exponential, "start_softmax", lambda scores: Softmax.start(scores))
+# The verifier's time goes with the accesses. An MMA's are whole, so these still meet every one.
+FIRST_COLUMNS = together(
+    instead(Tcgen05, "load", _load_first_columns), instead(Tcgen05, "store", _store_first_columns)
+)
+# The verifier does not know where a pair's MMA of 128 rows puts its values.
+TALLER_DQ = together(
+    instead(descriptors, "instructions", _twice_as_tall), instead(DQ, "blocks", _unfolded)
+)
+# A CTA that is alone takes its turns in order anyway, and the verifier cannot follow a spin.
+NO_TURNS = together(*(instead(semaphore, name, lambda *_: None) for name in ("wait", "post")))
 NO_LOG2 = instead(cute.math, "log2", lambda x, **_: x)
 SIMPLER_SOFTMAX = together(NO_LOG2, instead(Softmax, "step", _simpler_step))
 ALWAYS_RESCALE = instead(cute.arch, "vote_any_sync", lambda _: True)
@@ -158,7 +238,6 @@ UNTRANSPOSED_MODS = instead(
     "_elements",
     lambda self, S, right=Mods._elements: right(replace(self, transposed=False), S),
 )
-NO_SIGNAL_WAITS = instead(Signal, "wait", lambda self, step: None)
 NO_BARRIER_AFTER_LOADS = instead(Loader, "finish", lambda self: _wait_for_own_copies())
 
 
@@ -167,48 +246,21 @@ def _wait_for_own_copies() -> None:
     cute.arch.cp_async_wait_group(0)
 
 
-@dataclass(frozen=True)
-class _Ignored(Signal):
-    def __getitem__(self, index: Int32 | int) -> Signal:
-        return _Ignored(self.barrier + index)
-
-    def wait(self, step: Int32 | int) -> None:
-        pass
-
-
 def with_tiles(tile_q: int, tile_k: int) -> Change:
     """Smaller tiles than the stage's own. The verifier's time goes with a tile's area."""
+    return configured(tile_q=tile_q, tile_k=tile_k)
+
+
+def configured(**fields: Any) -> Change:
     own = compiler.configure
-    return instead(
-        compiler, "configure", lambda spec: replace(own(spec), tile_q=tile_q, tile_k=tile_k)
-    )
+    return instead(compiler, "configure", lambda spec: replace(own(spec), **fields))
 
 
-def no_wait_for(stage: ModuleType, signal: str) -> Change:
-    """One of the signals in an SM100 stage's `Shared`."""
-    right = stage.Shared.open
-
-    def open_wrongly(*arguments: Any) -> Any:
-        shared = right(*arguments)
-        return replace(shared, **{signal: _Ignored(getattr(shared, signal).barrier)})
-
-    return instead(stage.Shared, "open", open_wrongly)
-
-
-def moved_in_backward(name: str, columns: int) -> Change:
-    """Shift one region of the backward's TMEM map, without the map's own check."""
-    right = tmem_map.backward
-
-    def wrong(dim: int) -> tmem_map.TmemMap:
-        if name not in (region.name for region in right(dim).regions):
-            raise NotAppliedError(f"the backward's TMEM map has no region called {name}")
-        regions = [
-            replace(r, first=r.first + columns * (r.name == name)) for r in right(dim).regions
-        ]
-        with mock.patch.object(tmem_map.TmemMap, "__post_init__"):
-            return tmem_map.TmemMap(tuple(regions))
-
-    return instead(tmem_map, "backward", wrong)
+def for_any_proof(stage: ladder.Stage) -> Change:
+    """What the verifier cannot follow in a stage, whatever is claimed of it."""
+    if not stage.hardware.uses_tmem or stage.is_teaching:
+        return contextlib.nullcontext
+    return WORK_IN_ORDER if stage.is_backward else together(WORK_IN_ORDER, NO_POLYNOMIAL)
 
 
 def only_sweep(wanted: Gradient) -> Change:

@@ -36,6 +36,22 @@ def dQ_dK_dV(
     return in_order.reshape(1, 1, blocks, 16 * dim), _rows(dK * scale, Q), _rows(dV, Q)
 
 
+def gradients(
+    Q: Tensor,
+    K: Tensor,
+    V: Tensor,
+    dO: Tensor,
+    statistics: Tensor,
+    scale: float,
+    to_log2: float,
+    low: int,
+    high: int,
+) -> tuple[Tensor, ...]:
+    """All three, as the caller gets them."""
+    dQ, dK, dV = _gradients(Q, K, V, dO, statistics, to_log2, low, high)
+    return _rows(dQ * scale, Q), _rows(dK * scale, Q), _rows(dV, Q)
+
+
 def dK_dV(
     Q: Tensor,
     K: Tensor,

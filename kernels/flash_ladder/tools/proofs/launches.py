@@ -29,6 +29,7 @@ def of_stage(stage: ladder.Stage, workload: Workload, arch: str | None = None) -
     plan = workload.plan(stage, cards.capability_of(arch))
     arguments = _arguments(workload, plan)
     tables = _tables(stage, workload, plan)
+    sm_count = stage.ctas if stage.hardware.uses_tmem else _SM_COUNT  # so one takes every tile
     run, _ = compiler.entry_point(compiler.configure(plan.specs[-1]))
 
     def call(tensors: dict[str, cute.Tensor], stream: Any) -> None:
@@ -37,7 +38,7 @@ def of_stage(stage: ladder.Stage, workload: Workload, arch: str | None = None) -
             places = {n: tensors[n].iterator.toint() for n in scalars._fields if n in tensors}
             return fake_tensors.numbers(type(scalars), scalars._replace(**places))
 
-        numbers = [in_dsl(plan.scalars._replace(sm_count=_SM_COUNT))]
+        numbers = [in_dsl(plan.scalars._replace(sm_count=sm_count))]
         if stage.serves:
             numbers.insert(0, in_dsl(_layout(plan).scalars))
         if plan.backward:
@@ -65,7 +66,10 @@ def _arguments(workload: Workload, plan: Plan) -> dict[str, Buffer | None]:
         blocks = rows // WARP_ROWS + plan.batch if packed else -(-rows // WARP_ROWS)
         statistics = Buffer(torch.float32, (entries, heads, 2, WARP_ROWS * blocks))
         accumulator = Buffer(torch.float32, (entries, heads, blocks, WARP_ROWS * dim))
-        dQ = {"dQ": accumulator, "unused": None} if plan.converts else {"unused": None, "dQ": q}
+        dQ = {
+            "dQ_sum": accumulator if plan.accumulates else None,
+            "dQ": None if plan.converts else q,
+        }
         return buffers | {"dO": out, "statistics": statistics, **dQ, "dK": k, "dV": v}
 
     return buffers | {"O": out, "LSE": Buffer(torch.float32, (entries, heads, rows))}
@@ -93,7 +97,8 @@ def _tables(stage: ladder.Stage, workload: Workload, plan: Plan) -> dict[str, Bu
         tables["cuts"] = Buffer(torch.int32, (cuts,))
         tables["partials"] = Buffer(torch.float32, (max(layout.scratch_floats - cuts, 1),))
     if plan.tmem_slabs:
-        tables["counter"] = Buffer(torch.float32, (plan.tmem_slabs, LANES, COLUMNS))
+        slabs = 1 + max(plan.tmem_slabs, stage.ctas)
+        tables["counter"] = Buffer(torch.float32, (slabs, LANES, COLUMNS))
     return tables
 
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 
 from flash_ladder import ladder
-from flash_ladder.tools.proofs import claims
-from flash_ladder.tools.proofs.claims import Claim
+from flash_ladder.tools.proofs import claims, sm100_claims
+from flash_ladder.tools.proofs.claim import Claim
 from flash_ladder.tools.workload import Workload
 
 _MASK = {"causal", "window"}
@@ -35,7 +35,7 @@ def of(stage: ladder.Stage, call: Workload) -> ValueProofs:
         if _MASK & options.keys() and call.seqlen_q != call.seqlen_k and not call.mask.bottom_right:
             left_out.append("this alignment")
         return ValueProofs(found, left_out)
-    found = [c for c in claims.SM100_VALUES if c.stage == stage.name and not c.caught_as]
+    found = [c for c in sm100_claims.VALUES if c.stage == stage.name and not c.caught_as]
     left_out = [*_left_out(call, {"align"}), *["fp16"] * (call.dtype == torch.float16)]
     return ValueProofs(found, left_out, slow=True)
 

@@ -99,6 +99,8 @@ def _respelled(ptx: str) -> str:
     ptx = ptx.replace(".collector::a::discard", "")
     # `min.relu` is a minimum and then a maximum with 0.
     ptx = re.sub(r"min\.relu\.s32\s+(%r\d+)(.*;)", r"min.s32 \1\2 max.s32 \1, \1, 0;", ptx)
+    # It takes a descriptor whose top bit is set for a negative number.
+    ptx = re.sub(r"(?<=, )-\d{19}(?=;)", lambda found: f"{int(found[0]) % 2**64:#x}", ptx)
     # It can lose a tensor map's address between two uses, so each copy works that out afresh.
     for convert, address in re.findall(r"(cvta\.param\.u64\s+(%rd\d+), %rd\d+;)", ptx):
         copy = rf"^(?=.*bulk\.tensor.*\[{address},)"
