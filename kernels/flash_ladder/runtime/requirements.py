@@ -5,6 +5,7 @@ import torch
 from flash_ladder import cards, ladder
 from flash_ladder.abi import E4M3, TRAITS
 from flash_ladder.mods import program
+from flash_ladder.needs import LEARNED_AND_WIDE
 from flash_ladder.runtime import query_tiles, serving, shapes
 from flash_ladder.runtime.options import Options
 from flash_ladder.runtime.serving import Serving
@@ -36,7 +37,7 @@ def needs_of(
     mods = {_MOD_OF_RESULT[result] for result in results}
     dtype, dims = str(q.dtype).removeprefix("torch."), (int(q.shape[-1]), int(v.shape[-1]))
     odd_pages = [ladder.ODD_PAGES] * serving.has_odd_pages(k, tables)
-    wide_tables = [ladder.LEARNED_AND_WIDE] * bool(options.learned and max(dims) > 256)
+    wide_tables = [LEARNED_AND_WIDE] * bool(options.learned and max(dims) > 256)
     return ladder.Needs(
         dtype,
         *dims,
