@@ -2,7 +2,7 @@ PYTHON ?= python3
 STAGE ?= sm100_bwd
 BIN := .venv/bin
 
-.PHONY: demo test variants prove lessons mistakes browser course lint notebooks docs chapters tables report
+.PHONY: demo test variants prove breaks lessons mistakes browser course lint notebooks docs chapters tables report
 
 demo: .venv/.installed  ## run one stage
 	$(BIN)/python scripts/run_stage.py $(STAGE)
@@ -16,6 +16,9 @@ variants: .venv/.installed  ## compile and inspect every kernel; `make test` cov
 
 prove: .venv/.installed  ## every static proof; `make test` runs the quick ones
 	$(BIN)/flash-ladder prove
+
+breaks: .venv/.installed  ## break the SM100 stages on purpose; each break must be caught
+	$(BIN)/flash-ladder breaks
 
 lessons: .venv/.installed  ## execute the notebooks, prove the exercises, and check the site's build
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m course tests/course

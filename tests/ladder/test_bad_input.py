@@ -88,7 +88,7 @@ def in_e4m3(**changes):
         (
             paged(stage="sm80_fwd"),
             UnsupportedError,
-            "take page_table. Use sm90_fwd, sm90_fwd_serving",
+            "take page_table. Use sm100_fwd, sm90_fwd, sm90_fwd_serving",
         ),
         (
             paged(page_table=ints(2, 2) + 9, check_tables=True),

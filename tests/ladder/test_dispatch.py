@@ -31,7 +31,10 @@ def explain(arch, dim=128, **options):
         ("sm_120", {}, "sm80_fwd sm80_bwd", "sm_120a card"),
         ("sm_100a", {}, "sm100_fwd sm100_bwd", "sm100_fwd is the fastest"),
         ("sm_100a", {"dim": 256}, "sm80_fwd sm80_bwd", "sm100_fwd does not take q with head dim"),
-        ("sm_100a", {"deterministic": True}, "sm100_fwd sm80_bwd_split", "not take deterministic"),
+        ("sm_100a", {"deterministic": True}, "sm100_fwd sm100_bwd_ordered", "hands determin"),
+        ("sm_100a", {"softcap": 30.0, "dim": 96}, "sm100_fwd sm100_bwd", "bwd is the fastest"),
+        ("sm_100a", {"dim": 192}, "sm80_fwd sm80_bwd", "v with head dim 192"),
+        ("sm_100a", {"stage": "sm100_fwd_2cta"}, "sm100_fwd_2cta sm100_bwd_2cta", "stage="),
         ("sm_100a", {"stage": "sm100_fwd_tcgen05"}, "sm100_fwd_tcgen05 sm100_bwd", "stage="),
         ("sm_90a", {"stand_in": True}, "sm90_fwd sm90_bwd", "sm90_fwd is the fastest"),
         ("sm_90a", {"stage": "sm100_fwd", "stand_in": True}, "sm100_fwd sm100_bwd", "stand-in"),
@@ -47,7 +50,7 @@ def explain(arch, dim=128, **options):
         ("sm_90a", {"mods": modded.alibi}, "sm90_fwd sm90_bwd", "sm90_bwd is the fastest"),
         ("sm_90a", {"mods": modded.alibi, "dim": 64}, "sm90_fwd sm90_bwd_split", "hands mods at"),
         ("sm_90a", {"mods": modded.sloped}, "sm90_fwd sm90_bwd_split", "does more than add"),
-        ("sm_100a", {"mods": modded.alibi}, "sm80_fwd sm80_bwd", "does not take score_mod"),
+        ("sm_100a", {"mods": modded.alibi}, "sm100_fwd sm100_bwd", "is the fastest"),
         ("sm_90a", {"stage": "sm90_fwd", "softcap": 3.0}, "sm90_fwd sm90_bwd_split", "stage="),
         (
             "sm_90a",
@@ -130,13 +133,14 @@ def test_lengths_heads_and_masks_change_only_a_forwards_tile():
 
 
 def test_the_stand_in_has_a_cap_that_the_real_kernel_lacks():
-    stage, large = ladder.STAGES["sm100_bwd"], Workload("", 4, 16384, 16384, 16, 16)
+    stage, large = ladder.STAGES["sm100_fwd_tcgen05"], Workload("", 4, 16384, 16384, 16, 16)
     assert large.accepted_by(stage)
     with pytest.raises(UnsupportedError, match=r"stand-in takes .* up to 4096"):
         large.specs(stage, (9, 0))
+    assert large.specs(ladder.STAGES["sm100_bwd"], (9, 0))  # it is persistent
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (128, 129), (257, 5000)])
 def test_the_stand_in_has_a_slab_for_every_cta(queries, keys):
-    planned = Workload("", 3, queries, keys, 6, 2).plan(ladder.STAGES["sm100_bwd"], (9, 0))
-    assert planned.tmem_slabs >= 3 * max(6 * -(-queries // 128), 2 * -(-keys // 128))
+    planned = Workload("", 3, queries, keys, 6, 2).plan(ladder.find("sm100_fwd_tcgen05"), (9, 0))
+    assert planned.tmem_slabs >= 3 * 6 * -(-queries // 128)

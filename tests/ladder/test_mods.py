@@ -248,9 +248,9 @@ def scoring(function):
         ({"mods": print}, TypeError, "must come from flash_ladder.mods.trace"),
         ({"mods": mods.trace("cpu"), **scoring(lambda s, i: s)}, ValueError, "not beside its"),
         (
-            {"stage": "sm100_fwd", **scoring(lambda s, i: s)},
+            {"stage": "sm100_fwd_2cta", **scoring(lambda s, i: s)},
             UnsupportedError,
-            "Use sm90_fwd, sm80_fwd",
+            "Use sm100_fwd, sm90_fwd, sm80_fwd",
         ),
     ],
 )

@@ -64,15 +64,15 @@ def attempt(broken: Any, timeout: float) -> dict[str, Any]:
         "about": broken.about,
         "check": check,
         "finding": finding,
-        "implied": broken.implied,
-        "holds": finding == "race_free" if broken.implied else check is not None,
+        "harmless": broken.harmless,
+        "holds": finding == "race_free" if broken.harmless else check is not None,
         "seconds": round(time.monotonic() - started),
     }
 
 
 def in_words(found: dict[str, Any]) -> str:
     if not found["holds"]:
-        return f"{'NOT HARMLESS' if found['implied'] else 'NOT CAUGHT'} ({found['finding']})"
-    if found["implied"]:
-        return f"no fault, since {found['implied']}"
+        return f"{'NOT HARMLESS' if found['harmless'] else 'NOT CAUGHT'} ({found['finding']})"
+    if found["harmless"]:
+        return f"no fault, since {found['harmless']}"
     return f"caught by {found['check']} ({found['finding']})"

@@ -46,13 +46,14 @@ def test_a_change_that_the_kernel_never_meets_fails_the_claim():
 )
 def test_the_one_tile_formula_follows_the_shared_softmax(stage, threshold, is_broken):
     """SM100's claims on this formula are slow. One warp of SM80 compiles the same softmax."""
-    from flash_ladder.tools.proofs import changes, claims
+    from flash_ladder.tools.proofs import changes
+    from flash_ladder.tools.proofs.claim import UNEQUAL, config_of, one_step
 
-    claim = claims.one_step(stage, queries=2, keys=16)
+    claim = one_step(stage, queries=2, keys=16)
     assert claim.formula.numbers["rescale_threshold"] == threshold
     if is_broken:
-        claim = claim.broken("unshared max", changes.UNSHARED_MAX, claims.UNEQUAL)
-    with changes.with_tiles(claims._config(ladder.STAGES[stage]).warp_rows, 16)():
+        claim = claim.broken("unshared max", changes.UNSHARED_MAX, UNEQUAL)
+    with changes.with_tiles(config_of(ladder.STAGES[stage]).warp_rows, 16)():
         assert claim.attempt(timeout=120).result in claim.expected
 
 
@@ -62,8 +63,6 @@ def test_a_change_to_an_unknown_name_fails():
 
     with pytest.raises(AttributeError, match="renamed"), changes.instead(tmem_map, "renamed", id)():
         pass
-    with pytest.raises(LookupError, match="dX"), changes.moved_in_backward("dX", 8)():
-        tmem_map.backward(64)
 
 
 def test_a_proof_that_runs_out_of_time_fails_the_command(capsys):

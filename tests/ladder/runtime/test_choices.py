@@ -92,12 +92,11 @@ def test_only_a_kernel_with_no_extra_tensors_gets_a_shortcut(
     assert ("key" in shortcuts._known) == is_kept
 
 
-@pytest.mark.parametrize("wanted", [2, 500])
-def test_every_split_gets_a_stand_in_for_tmem(as_if_on_hopper, wanted):
-    tables, options = parse(("sm100_fwd", "sm100_bwd"), {"stand_in": True})
+@pytest.mark.parametrize("stage", ["sm100_fwd_tcgen05", "sm100_fwd", "sm100_fwd_2cta"])
+def test_a_stand_in_gets_a_counter_at_zero_and_a_slab_for_each_sm(as_if_on_hopper, stage):
+    tables, options = parse(stage, {"stand_in": True})
     tensors = [torch.empty_like(each, device="cpu") for each in qkv(1, 512, 128, 2, 1)]
     call = Launcher(plan.make(*tensors, tables, options, True), *tensors, tables)
-    given = call.stand_in_for_splits(wanted)
-    assert 1 < given <= wanted
-    assert given * call.plan.tmem_slabs == len(call._scratch) <= plan.MOST_TMEM_SLABS
+    assert len(call._scratch) == 1 + call.sm_count
+    assert call._scratch.view(torch.int32)[0, 0, 0] == 0
     assert call.scalars.counter == call._scratch.data_ptr()

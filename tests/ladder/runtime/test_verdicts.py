@@ -91,7 +91,16 @@ def test_the_parity_suite_stands_for_the_check_until_the_source_changes(pick, mo
 
 
 @pytest.mark.parametrize(
-    "name", ["sm80_fwd", "sm80_bwd_split", "sm100_bwd", "sm120_fwd_fp8", "sm90_fwd_serving"]
+    "name",
+    [
+        "sm80_fwd",
+        "sm80_bwd_split",
+        "sm100_fwd",
+        "sm100_bwd",
+        "sm100_bwd_ordered",
+        "sm120_fwd_fp8",
+        "sm90_fwd_serving",
+    ],
 )
 def test_the_check_runs_the_very_kernel_that_it_is_asked_about(name):
     stage = ladder.STAGES[name]

@@ -5,7 +5,9 @@ from flash_ladder.sm100.tmem_map import Region, TmemMap
 
 
 def test_the_backward_fills_tmem_at_dim_128():
-    columns = {r.name: (r.columns.start, r.columns.stop) for r in tmem_map.backward(128).regions}
+    columns = {
+        r.name: (r.columns.start, r.columns.stop) for r in tmem_map.backward(128, 128).regions
+    }
     assert columns == {
         "S": (0, 128),
         "P": (0, 64),
@@ -36,4 +38,10 @@ def test_a_wrong_map_is_refused(second, words):
 
 def test_dim_256_does_not_fit():
     with pytest.raises(ValueError, match="dK does not fit"):
-        tmem_map.backward(256)
+        tmem_map.backward(256, 256)
+
+
+def test_dim_192_fits_only_with_half_the_queries():
+    assert tmem_map.backward(192, 128, queries=64).regions[-1].columns.stop == 512
+    with pytest.raises(ValueError, match="dK does not fit"):
+        tmem_map.backward(192, 128)

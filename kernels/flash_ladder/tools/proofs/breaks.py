@@ -28,16 +28,24 @@ from flash_ladder.sm100 import tensor_cores, tmem_map
 from flash_ladder.sm100.tmem_map import TmemMap
 from flash_ladder.tools.proofs import changes, fences, mma_forms, sites, sm100_claims, verifier
 from flash_ladder.tools.proofs.changes import instead
-from flash_ladder.tools.proofs.claim import CAUSAL, UNEQUAL, UNSAFE, Claim, problem, two_steps
+from flash_ladder.tools.proofs.claim import (
+    CAUSAL,
+    UNEQUAL,
+    UNSAFE,
+    Claim,
+    problem,
+    races,
+    two_steps,
+)
 from flash_ladder.tools.proofs.sites import Site
 
 STAGES = (*sm100_claims.FORWARDS, *sm100_claims.BACKWARDS)
 
 IMPLIED = {
-    "bwd.load_warp: channels.statistics.load": "Q's slot, just before, comes free at the same time",
     "bwd_2cta.Maps.open: channels =": "`cluster.sync` follows it",
 }
-"""Waits that others imply. They come with a channel, and dropping one is no fault."""
+"""Waits that others imply, so that dropping one is no fault."""
+CONTROL = "control: "
 
 _COMPILING = threading.Lock()  # a break patches modules
 _NEEDS_TWO_TILES = r"keys\.load|K\.load\(work\.n,|Q\.load\(shared|read\.wait\(lap"
@@ -58,7 +66,7 @@ class Break:
     """A claim that holds of the right kernel, with the break added."""
     edit: Callable[[str], str] = str
     """A break of the PTX."""
-    implied: str | None = None
+    harmless: str | None = None
     """If it is no fault, why not. The verifier must then find none."""
 
     def attempt(self, timeout: float) -> Outcome:
@@ -77,9 +85,20 @@ class Break:
 
 
 def of(stage: str) -> list[Break]:
+    """A race counts only if the same launch has none unbroken, so each launch is a control too.
+
+    The launches for values need none, since `sm100_claims` has them.
+    """
     earlier = {site for name in STAGES[: STAGES.index(stage)] for site in _sites(name)}
-    dropped = (_dropped(stage, site) for site in _sites(stage) if site not in earlier)
-    return [*dropped, *_moved_fences(stage), _overlap(stage), *_wrong_values(stage)]
+    own = [site for site in _sites(stage) if site not in earlier]
+    launches = {
+        claim.about: claim for claim in (_launch(stage, s) for s in own if s.kind == "wait")
+    }
+    controls = (
+        Break(CONTROL + about, c, harmless="nothing is broken") for about, c in launches.items()
+    )
+    dropped = (_dropped(stage, site) for site in own)
+    return [*controls, *dropped, *_moved_fences(stage), _overlap(stage), *_wrong_values(stage)]
 
 
 @functools.cache
@@ -93,22 +112,26 @@ def _sites(stage: str) -> list[Site]:
 def _whole(stage: str) -> Claim:
     """A launch from which the compiler can leave out none of the stage's waits and fences."""
     if stage == "sm100_bwd_ordered":  # its first key tile stores, its second adds, its third ends
-        return sm100_claims.races(stage, problem(16, 272))
+        return races(stage, problem(16, 272))
     return sm100_claims.schedule(stage, steps=2)
 
 
-def _dropped(stage: str, site: Site) -> Break:
+def _launch(stage: str, site: Site) -> Claim:
     """The verifier's time goes with the square of the steps, so each wait gets the fewest."""
     tiles = 2 if re.search(_NEEDS_TWO_TILES, site.code) else 1
     steps = 2 if tiles == 1 and re.search(_NEEDS_TWO_STEPS, site.code) else 1
     steps = 3 if re.search(_NEEDS_THREE_STEPS, site.code) else steps
     claim = sm100_claims.schedule(stage, steps, tiles)
-    if not ladder.STAGES[stage].is_teaching:
-        claim = claim.changed(changes.configured(slots=1))
-    if site.kind == "fence" or re.search(r"semaphore|landed", site.code):
-        claim = _whole(stage)
+    if ladder.STAGES[stage].is_teaching:
+        return claim
+    return replace(claim.changed(changes.configured(slots=1)), about=f"{claim.about}, one slot")
+
+
+def _dropped(stage: str, site: Site) -> Break:
+    is_for_verifier = site.kind == "wait" and not re.search("semaphore|landed", site.code)
+    claim = _launch(stage, site) if is_for_verifier else _whole(stage)
     why = next((why for line, why in IMPLIED.items() if f"wait in {line}" in str(site)), None)
-    return Break(f"no {site}", claim.changed(sites.dropped(site)), implied=why)
+    return Break(f"no {site}", claim.changed(sites.dropped(site)), harmless=why)
 
 
 def _moved_fences(stage: str) -> Iterator[Break]:

@@ -54,7 +54,6 @@ def _races() -> Iterator[Claim]:
     for stage in ("sm100_fwd_2cta", "sm100_bwd_2cta"):
         yield schedule(stage, steps=1, quick=True)
         yield schedule(stage, steps=2, dim=128)
-        yield schedule(stage, steps=1, tiles=2)
     yield schedule("sm100_bwd_ordered", steps=1, quick=True)
     two_turns = races("sm100_bwd_ordered", problem(16, 144), "two turns, first columns")
     yield two_turns.changed(changes.FIRST_COLUMNS, changes.NO_TURNS, changes.ADD_FOR_BULK_STORE)

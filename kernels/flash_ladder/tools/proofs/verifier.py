@@ -6,6 +6,7 @@ import json
 import re
 import subprocess
 import tempfile
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +18,8 @@ from sentryward.frontend.ptx_native import native_executable
 from sentryward.results import failure, normalize
 
 from flash_ladder.tools.proofs.baking import Baked
+
+_CAPTURING = threading.Lock()  # torch traces one function at a time
 
 
 @dataclass(frozen=True)
@@ -111,7 +114,8 @@ def _respelled(ptx: str) -> str:
 @functools.lru_cache(maxsize=16)
 def _capture(function: Callable[..., Any], arguments: str) -> str:
     """The formula as the verifier's expression."""
-    expression, _ = extract(function, json.loads(arguments))
+    with _CAPTURING:
+        expression, _ = extract(function, json.loads(arguments))
     return json.dumps(expression, separators=(",", ":"))
 
 
