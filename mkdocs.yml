@@ -44,6 +44,9 @@ nav:
           - 17_sm90_fp8.ipynb
       - 18_profiling.ipynb
       - 19_wide_heads.ipynb
+      - Blackwell, in pairs:
+          - 20_sm100_pair_forward.ipynb
+          - 21_sm100_pair_backward.ipynb
       - exercises/index.md
   - The manual:
       - manual/install.md

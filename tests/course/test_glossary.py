@@ -46,7 +46,7 @@ def prose_of(path):
     return "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
 
 
-@pytest.mark.parametrize("label", [str(number) for number in range(10, 20)])
+@pytest.mark.parametrize("label", [str(number) for number in range(10, 22)])
 def test_each_term_is_linked_at_its_first_use(label):
     assert used_before_linked(prose_of(chapters.BY_LABEL[label])) == set()
 

@@ -1,5 +1,7 @@
 """What the compiler makes of a stage, for its own architecture and in bf16 if it takes that."""
 
+import re
+
 import torch
 
 from course.text import Text, table
@@ -43,6 +45,16 @@ def resources(*stages: str, dim: int = 128) -> Text:
 
 def opcodes(*stages: str, meanings: dict[str, str]) -> Text:
     """How often some SASS instructions stand in the code, which is not how often they run."""
-    counts = [kernel(stage).opcodes for stage in stages]
-    rows = ([f"`{name}`", does, *(c[name] for c in counts)] for name, does in meanings.items())
+    kernels = [kernel(stage) for stage in stages]
+    rows = (
+        [f"`{name}`", does, *(_count(name, each) for each in kernels)]
+        for name, does in meanings.items()
+    )
     return table(["In the SASS", "What it does", *(f"`{stage}`" for stage in stages)], rows)
+
+
+def _count(name: str, compiled: Compiled) -> int:
+    """An opcode counts whatever its suffixes are, unless `name` gives some."""
+    if "." not in name:
+        return compiled.opcodes[name]
+    return len(re.findall(rf"\s{re.escape(name)}\b", compiled.sass))
