@@ -91,6 +91,12 @@ def test_a_blackwell_timeline_has_every_gemm(stage):
     assert len(gemms) == 3 * {"sm100_fwd_tcgen05": 2, "sm100_fwd": 4, "sm100_bwd": 5}[stage]
 
 
+def test_a_persistent_cta_starts_its_next_work_tile_under_its_stores():
+    jobs = timing_model.play(blackwell.roles("sm100_fwd", tiles=2, work_tiles=2))
+    stored = max(job.ended for job in jobs if job.request.label == "store 0")
+    assert next(job.ended for job in jobs if job.request.label == "Sa 2") < stored
+
+
 @pytest.mark.parametrize(
     "name", ["softmax.renamed_step", "shared.renamed.wait", "shared.no_giver.wait", "renamed.load"]
 )

@@ -1,10 +1,10 @@
 """The SM100 stages' schedules, read from their source and put in the timing model's terms.
 
 The cycles are those of dim 128, from a B200's published rates: an SM's tensor cores do
-8,192 FLOPs a cycle, and it takes 16 exponentials. The other costs are guesses.
+8,192 FLOPs a cycle, and it takes 16 exponentials. The other costs are guesses. The model gives
+every exponential to that unit, and so leaves out the forward's polynomial.
 """
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from types import SimpleNamespace
@@ -13,52 +13,58 @@ from course import compiled, schedule, source
 from course.schedule import Call
 from course.timing_model import Signal, Start, Step, Wait
 from flash_ladder.common.config import Config
+from flash_ladder.sm100.backward import part_width
+from flash_ladder.sm100.tmem_map import LANES
 
 _SCORES = 128 * 128
 GEMM_CYCLES, EXP_CYCLES = 2 * _SCORES * 128 // 8192, _SCORES // 16
-_CHANNELS = ("Q", "K", "V", "keys", "queries", "dO")
+_CHANNELS = ("Q", "K", "V", "keys", "dO", "statistics")
 _UNTIMED = (
     # Setting up, and working out places and views.
-    *("Signal.open", "Softmax.start", "maps.open", "varlen.maps", "tmem_map.one_tile"),
+    *("Signal.open", "Softmax.start", "start_softmax", "maps.open", "tmem_map.one_tile"),
     *("tensor_cores.allocate", "tensor_cores.row_block_of", "cores.free", "smem.allocate"),
-    *("smem.swizzled", "cute.make_rmem_tensor", "block_idx", "warp_idx", "lane_idx", "Int32"),
-    *("scheduler.tile", "tile.keys", "tile.block_range", "tile.k.matrix", "keys.start"),
-    *("q_blocks.at", "ragged_maps.coord", "backward.coord", "backward.statistics_coord"),
-    *("dQ_sum.at", "toint", "slot", "queries.tiles", "rows_of", "transposed", "cute.local_tile"),
-    *("cute.size", "fragments.flat", "fragments.columns_from"),
+    *("smem.swizzled", "block_idx", "warp_idx", "replace", "range", "map", "zip", "part_width"),
+    *("scheduler.tile", "tile.keys", "tile.block_range", "keys.start", "keys.is_partial"),
+    *("q_blocks.at", "q.coord", "statistics.coord", "scores.at", "scores_by_key", "dQ_sum.at"),
+    *("dQ.blocks", "dQ.count", "toint", "Q.tiles", "rows_of", "transposed", "cute.local_tile"),
     # Copies, fences and arithmetic that are small beside the exponentials.
-    *("cores.load", "cores.store", "copy.store", "cute.autovec_copy", "tma.publish"),
-    *("tma.wait_for_stores", "fragments.rounded", "LSE", "sum_OdO", "transposed_mask.apply"),
+    *("cores.load", "cores.store", "copy.store", "dS.store", "dQ.stage", "publish"),
+    *("row_scales.write", "row_scales.read", "fragments.rounded", "LSE", "sum_OdO"),
+    *("transposed_mask.apply", "gradients.dropped", "times_slope"),
     # The one stage that has this barrier is drawn as a single role, which has nobody to wait for.
     "sync_threads",
-    # The epilogue, which comes after all that a timeline shows.
-    *("bad_tables.check_tile", "epilogue.store", "gradients.store_dK", "gradients.store_dV"),
+    # The backward's epilogue, which comes after all that its timeline shows.
+    *("gradients.store_dK", "gradients.store_dV"),
 )
 
 
-def roles(stage: str, tiles: int) -> dict[str, list[Step]]:
-    """One CTA of a stage, with that many streamed tiles."""
-    calls = _calls(stage, tiles)
+def roles(stage: str, tiles: int, work_tiles: int = 1) -> dict[str, list[Step]]:
+    """One CTA of a stage, which takes that many work tiles, each of that many streamed tiles."""
+    cfg = compiled.config(stage)
+    calls: dict[str, list[Call]] = defaultdict(list)
+    for t in range(work_tiles):
+        work = SimpleNamespace(steps=tiles, t=t, n=t * tiles)
+        for role, made in _calls(stage, cfg, work).items():
+            calls[role] += made
     givers = defaultdict(set)
     for role, made in calls.items():
         for barrier in filter(None, map(_arrives_on, made)):
             givers[barrier].add(role)
-    cfg = compiled.config(stage)
     return {role: list(_steps(role, made, givers, cfg)) for role, made in calls.items()}
 
 
-def _calls(stage: str, tiles: int) -> dict[str, list[Call]]:
-    module, count = source.module_of(stage), SimpleNamespace(count=tiles)
+def _calls(stage: str, cfg: Config, work: SimpleNamespace) -> dict[str, list[Call]]:
+    module, shared = source.module_of(stage), SimpleNamespace(q_tiles=cfg.tile_q // LANES)
 
-    def of(function: str, **more: int) -> list[Call]:
-        known = {"keys": count, "q_blocks": count, "steps": tiles, "warp": 0}
-        return schedule.calls(getattr(module, function), **known, **more)
+    def of(function: str, **known: object) -> list[Call]:
+        return schedule.calls(getattr(module, function), shared=shared, work=work, warp=0, **known)
 
     if stage == "sm100_fwd_tcgen05":
-        return {"all warps": of("kernel")}
+        return {"all warps": of("kernel", keys=SimpleNamespace(count=work.steps))}
     found = {"load": of("load_warp"), "MMA": of("mma_warp")}
     if stage == "sm100_bwd":
-        return found | {"compute": of("compute_warp"), "dQ reduce": of("reduce_warp")}
+        compute = of("compute_warp", parts=cfg.tile_q // part_width(cfg))
+        return found | {"compute": compute, "dQ reduce": of("reduce_warp")}
     softmax = {f"softmax {name}": of("softmax_warp", i=i) for i, name in enumerate("ab")}
     return found | softmax | {"correction": of("correction_warp")}
 
@@ -66,7 +72,9 @@ def _calls(stage: str, tiles: int) -> dict[str, list[Call]]:
 def _arrives_on(call: Call) -> str | None:
     """A signal's name, or a channel's for the commit that empties its slot."""
     if call.matches("commit"):
-        return re.split(r"\.barrier|\.empty", call.arguments[0].removeprefix("shared."))[0]
+        return call.arguments[0].removeprefix("shared.").removesuffix(".barrier")
+    if call.matches("release"):
+        return call.arguments[1].rpartition(".")[2]
     return call.owner if call.matches("arrive") else None
 
 
@@ -74,7 +82,7 @@ def _steps(
     role: str, calls: list[Call], givers: dict[str, set[str]], cfg: Config
 ) -> Iterator[Step]:
     seen = Counter(rescale=1)  # step 0 has no O to rescale
-    q_tiles = cfg.tile_q // 128
+    q_tiles = cfg.tile_q // LANES
     exp_cycles = EXP_CYCLES * q_tiles  # their softmaxes share the units
 
     def number(name: str) -> int:
@@ -91,30 +99,33 @@ def _steps(
         n = call.arguments[0] if call.arguments else 0
         if barrier := _arrives_on(call):
             event = (barrier, number(f"arrivals on {barrier}"), role)
-            yield Start("tensor cores", "", 0, event) if call.matches("commit") else Signal(event)
+            yield Signal(event) if call.matches("arrive") else Start("tensor cores", "", 0, event)
         elif call.matches("gemm"):
-            name = str(n).removeprefix("shared.")
+            name = "dQ" if call.owner == "dQ" else str(n).removeprefix("shared.")
             step, tile = divmod(number(name), q_tiles)
             label = f"{name}{'ab'[tile] * (q_tiles > 1)} {step}"
             yield Start("tensor cores", label, GEMM_CYCLES, None)
         elif call.matches("load", "fill") and call.owner in _CHANNELS:
-            ring = 2 if call.owner == "queries" else cfg.slots
+            ring = {"keys": 1, "Q": 2, "statistics": 2}.get(call.owner, cfg.slots)
             if n >= ring:
                 yield from (Wait((call.owner, n - ring, giver)) for giver in givers[call.owner])
-            label = {"keys": "K", "queries": "Q"}.get(call.owner, call.owner)
-            yield Start("TMA", f"{label} {n}", 400, (call.owner, "full", n))
+            label = f"{'K' if call.owner == 'keys' else call.owner} {n}"
+            label, cycles = ("", 0) if call.owner == "statistics" else (label, 400)
+            yield Start("TMA", label, cycles, (call.owner, "full", n))
         elif call.matches("wait", "wait_all") and call.owner in _CHANNELS:
             yield Wait((call.owner, "full", n))
         elif call.matches("wait") and givers.get(call.owner):  # a signal
             if n >= 0:  # step -1 counts as given from the start
                 yield from (Wait((call.owner, n, giver)) for giver in givers[call.owner])
         elif call.matches("softmax.step", "softmax[0].step", "softmax[1].step", "probabilities"):
-            yield from compute("P", exp_cycles, calls_a_step=2 if "[" in call.name else 1)
+            yield from compute("P", exp_cycles, calls_a_step=1 if role == "all warps" else 2)
         elif call.matches("softmax_backward"):
             yield from compute("dS", exp_cycles // 2, calls_a_step=2)
         elif call.matches("forward.rescale"):
             if role != "correction":  # which has a rescale threshold, and so seldom has to
                 yield from compute("rescale", exp_cycles // 2)
+        elif call.matches("epilogue.store", "forward.store"):
+            yield from compute("store", EXP_CYCLES, calls_a_step=q_tiles)
         elif call.matches("tma.add"):
             yield from compute("add", exp_cycles // 2, calls_a_step=2)
         elif not call.matches(*_UNTIMED):

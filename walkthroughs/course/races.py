@@ -1,6 +1,5 @@
 """Put a learner's function into a real stage, and ask the static verifier about races."""
 
-import contextlib
 import importlib
 import inspect
 from collections.abc import Callable
@@ -23,12 +22,10 @@ def ask_verifier(
     found = ladder.find(stage)
     home = building.home(attempt)
     files = [home, inspect.getfile(importlib.import_module(found.module))]
-    # The guard for huge scores touches only registers, and its branches are slow to verify.
-    simpler = contextlib.nullcontext if found.is_backward else changes.NO_HUGE_ROWS
     progress.say(f"compiling {stage}")
     with (
         mock.patch.object(owner, attempt.__name__, attempt),
-        simpler(),
+        _quicker(found)(),
         changes.for_any_proof(found)(),
     ):
         baked = baking.bake(launches.of_stage(found, workload), lines_of=files)
@@ -41,6 +38,15 @@ def ask_verifier(
         str(said) if said.is_a_fault else "\n".join(["Not checked.", *findings.reasons(verdict)])
     )
     return f"In {stage}, at {workload.seqlen_q} queries by {workload.seqlen_k} keys:\n{words}"
+
+
+def _quicker(stage: ladder.Stage) -> changes.Change:
+    """Leave out what is slow to verify, and has no bearing on a race."""
+    if stage.hardware.uses_tmem:
+        softmax = [] if stage.is_backward else [changes.SIMPLER_SOFTMAX]
+        return changes.together(changes.FIRST_COLUMNS, *softmax)
+    # The guard for huge scores touches only registers.
+    return changes.together() if stage.is_backward else changes.NO_HUGE_ROWS
 
 
 def one_head(queries: int, keys: int, dim: int = 64) -> Workload:

@@ -49,8 +49,9 @@ def calls(function: Any, **known: Any) -> list[Call]:
     for call in _walk(definition.body, _DSL | known):
         callee = inspect.unwrap(function).__globals__.get(call.name)
         if getattr(callee, "__module__", None) == function.__module__:
-            given = zip(inspect.signature(callee).parameters, call.arguments, strict=True)
-            found += calls(callee, **{name: n for name, n in given if isinstance(n, int)})
+            values = (known.get(argument, argument) for argument in call.arguments)
+            given = zip(inspect.signature(callee).parameters, values, strict=True)
+            found += calls(callee, **{name: n for name, n in given if not isinstance(n, str)})
         else:
             found.append(call)
     return found

@@ -13,6 +13,6 @@ issue_S = fwd.issue_S
 def check(attempt: Attempt) -> str | None:
     """One step is quick, and shows most faults. The rest need a second step."""
     faults = (
-        races.ask_verifier("sm100_fwd", fwd, attempt, races.one_head(16, n)) for n in (128, 256)
+        races.ask_verifier("sm100_fwd", fwd, attempt, races.one_head(16, n)) for n in (16, 144)
     )
     return next(filter(None, faults), None)

@@ -10,6 +10,7 @@ from matplotlib.patches import Rectangle
 from course import dsl
 from course.descriptors import Field, packed
 from course.figures.canvas import BLUE, GREY, PALE, RED, Picture, panels
+from flash_ladder.hardware.smem import STRIP
 
 _CENTRED: dict[str, Any] = {"ha": "center", "va": "center"}
 _TINTS = ("#cfe6f5", "#fbe8c0", "#c9ebe0", "#f3dbe8")
@@ -39,6 +40,24 @@ def boxes(make: Callable[[], cute.Tensor], box: tuple[int, int]) -> Picture:
     ax.set(xticks=range(0, right + 1, box[1]), yticks=sorted({*range(0, bottom + 1, box[0]), rows}))
     ax.spines[:].set_visible(False)
     return Picture.of(figure, "A matrix cut into TMA's boxes, with the coordinate of each")
+
+
+def operands(rows: int, columns: int) -> Picture:
+    """A tile in its strips, with what one MMA reads of it as K, and as V."""
+    figure, axes = panels(2.9, columns=2, width=6)
+    titles = "K: the sum runs along a row", "V: the sum runs down a column"
+    for ax, title, is_mn_major in zip(axes, titles, (False, True), strict=True):
+        for left in range(0, columns, STRIP):
+            for top in range(0, rows, 8):
+                ax.add_patch(Rectangle((left, top), STRIP, 8, fc=PALE, ec="w"))
+            ax.add_patch(Rectangle((left, 0), STRIP, rows, fill=False, ec=GREY, zorder=3))
+            ax.text(left + STRIP / 2, rows - 12, f"strip {left // STRIP}", **_CENTRED)
+        read = (columns, 16) if is_mn_major else (16, rows)
+        ax.add_patch(Rectangle((0, 0), *read, fc=BLUE, alpha=0.45))
+        ax.set(title=title, xlim=(0, columns), ylim=(rows, 0), xlabel="column", ylabel="key")
+        ax.set(xticks=[0, 16, *range(STRIP, columns + 1, STRIP)], yticks=[0, 16, rows // 2, rows])
+        ax.spines[:].set_visible(False)
+    return Picture.of(figure, "One MMA reads 16 columns of K, but 16 rows of V")
 
 
 def slices(address: dsl.Layout, rows: int, columns: int, column: int) -> Picture:
