@@ -1,5 +1,6 @@
 """Write the docs' tables about the stages, from the registry and from walkthroughs/results/."""
 
+from collections import Counter
 from pathlib import Path
 
 from flash_ladder import cards, ladder
@@ -80,8 +81,10 @@ def features() -> str:
     for stage in ladder.STAGES.values():
         takes = stage.accepts
         dims = takes.dims_in_words + "; V may differ" * takes.own_v_dim
+        if takes.widest_v < max(takes.head_dims):
+            dims += f", up to {takes.widest_v}"
         if takes.leaves:
-            dims += ", up to 512" + "; one of them over 256" * ("key_indices" not in takes.options)
+            dims += "; one of them over 256" * ("key_indices" not in takes.options)
         if takes.e4m3_cache:
             dims += "; Q, K and V in e4m3" if ladder.E4M3 in takes.dtypes else "; K and V in e4m3"
         options = ", ".join(f"`{option}`" for option in sorted(takes.options - {ladder.ODD_PAGES}))
@@ -329,6 +332,32 @@ def proofs() -> str:
     return table(["Stage", "Claim", "Verdict", "Seconds"], rows)
 
 
+def breaks() -> str:
+    kinds = {
+        "no wait": "A wait dropped",
+        "no fence": "A fence dropped",
+        "the fence": "A fence before its store",
+        "the last tile": "Tiles overlap in TMEM",
+        "no GEMM": "Never accumulate",
+        "warps": "Wrong lane quarter",
+        "a descriptor": "A descriptor's major mode or stride",
+    }
+
+    def caught(found: list[Record], kind: str) -> str:
+        checks = Counter(
+            (each["check"] or "implied by another") if each["holds"] else "**not caught**"
+            for each in found
+            if each["about"].startswith(kind)
+        )
+        return ", ".join(f"{check} ({count})" for check, count in checks.items())
+
+    rows = (
+        [label(stage, record), *(caught(record["breaks"], kind) for kind in kinds)]
+        for stage, record in recorded(results.BREAKS).items()
+    )
+    return table(["Caught by", *kinds.values()], rows)
+
+
 def tmem() -> str:
     maps = {"sm100_fwd": tmem_map.forward(128), "sm100_bwd": tmem_map.backward(128, 128)}
     maps["sm100_bwd at dim 192"] = tmem_map.backward(192, 128, queries=64)
@@ -338,6 +367,7 @@ def tmem() -> str:
 
 MAKERS = (
     proofs,
+    breaks,
     tmem,
     stages,
     parity,

@@ -21,7 +21,9 @@ dK takes dS from TMEM, and runs while the swap is on its way:
 Both CTAs need all the statistics. Each loads half of them, and TMA multicasts that to both.
 
 The cost: a third cut of the keys, and a buffer to send dS from. At dim 128 that leaves one slot for
-each cut of Q and dO. The compute and reduce warps are those of `sm100_bwd`, with one more barrier:
+each cut of Q and dO. And with dQ last, only dV runs while the reduce warps take it out of TMEM.
+
+The compute and reduce warps are those of `sm100_bwd`. There is one more barrier:
 
     barrier       who arrives                        who waits       what becomes safe
     dS swapped    the MMA warp, then the other's TMA the MMA warp    dQ = dS K

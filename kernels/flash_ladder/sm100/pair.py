@@ -2,7 +2,7 @@
 
 An MMA of 256 rows takes 128 rows of A from each CTA, and leaves each its 128 rows of D. Both need
 all of B, but each holds only half of it in shared memory, and the hardware passes the halves
-across. So an SM loads, stores and reads half as much of B as it would alone.
+across. So an SM's MMA reads half as much of B as it would alone.
 
 Only the *leader*, the CTA of rank 0, issues MMAs, and it must know that the *follower's* operands
 are ready too. Here both CTAs' MMA warps run the same code, and wait on their own CTA's barriers.

@@ -40,6 +40,13 @@ def test_the_kernel_that_is_broken_passes_when_it_is_not():
     assert (found["check"], found["finding"], found["holds"]) == (None, "race_free", False)
 
 
+@pytest.mark.parametrize("stage", ["sm100_fwd", "sm100_bwd_ordered", "sm100_bwd_2cta"])
+def test_so_do_the_fences_of_the_launches_in_which_they_are_moved(stage):
+    from flash_ladder.tools.proofs import breaks, fences
+
+    assert fences.sm100_faults(breaks._whole(stage).bake().ptx) == []
+
+
 def test_running_out_of_time_catches_nothing(capsys):
     words = ["breaks", "sm100_fwd_tcgen05", "--only", "S_ready", "--timeout", "0.01"]
     assert cli.main(words) == 1

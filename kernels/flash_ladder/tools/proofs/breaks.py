@@ -21,7 +21,8 @@ import torch
 from cutlass import Int32, cute
 
 from flash_ladder import ladder
-from flash_ladder.hardware.descriptors import Matrix
+from flash_ladder.hardware import descriptors
+from flash_ladder.hardware.descriptors import Instruction, Matrix
 from flash_ladder.hardware.smem import transposed
 from flash_ladder.hardware.tcgen05 import Tcgen05
 from flash_ladder.sm100 import tensor_cores, tmem_map
@@ -39,7 +40,8 @@ from flash_ladder.tools.proofs.claim import (
 )
 from flash_ladder.tools.proofs.sites import Site
 
-STAGES = (*sm100_claims.FORWARDS, *sm100_claims.BACKWARDS)
+STAGES = ("sm100_fwd", "sm100_fwd_tcgen05", "sm100_fwd_2cta", *sm100_claims.BACKWARDS)
+"""`sm100_fwd` comes first, since it needs every shared wait and the teaching stage does not."""
 
 IMPLIED = {
     "bwd_2cta.Maps.open: channels =": "`cluster.sync` follows it",
@@ -141,7 +143,7 @@ def _moved_fences(stage: str) -> Iterator[Break]:
         "an stmatrix": (r"stmatrix", r"fence\.proxy\.async"),
         "a store to dQ's staging buffer": (r"st\.shared", r"fence\.proxy\.async"),
     }
-    has = {"an stmatrix": stage not in sm100_claims.FORWARDS[1:]}
+    has = {"an stmatrix": stage not in ("sm100_fwd", "sm100_fwd_2cta")}
     has["a store to dQ's staging buffer"] = stage in sm100_claims.BACKWARDS
     for name, (store, fence) in stores.items():
         if has.get(name, True):
@@ -188,8 +190,9 @@ def _other_major(operand: cute.Tensor, column: Any, right: Any = Matrix.run_of) 
     return right(transposed(operand) if is_square else operand, column)
 
 
-def _half_stride(*arguments: Any, right: Any = Matrix.run_of) -> list[Matrix]:
-    return [replace(matrix, stride=matrix.stride // 2) for matrix in right(*arguments)]
+def _half_stride(*arguments: Any, right: Any = descriptors.instructions) -> list[Instruction]:
+    found = right(*arguments)
+    return [replace(mma, A=replace(mma.A, stride=mma.A.stride // 2)) for mma in found]
 
 
 _NEVER_ACCUMULATE = instead(
@@ -200,7 +203,7 @@ _NEVER_ACCUMULATE = instead(
 _WRONG_PLACES = {
     "warps ask for lanes outside their quarter": instead(tensor_cores, "row_block_of", Int32),
     "a descriptor has the other major mode": instead(Matrix, "run_of", _other_major),
-    "the descriptors have half the stride": instead(Matrix, "run_of", _half_stride),
+    "a descriptor has half the stride": instead(descriptors, "instructions", _half_stride),
 }
 _SUMS: dict[str, Callable[[], Claim]] = {
     "sm100_fwd_tcgen05": lambda: two_steps("sm100_fwd_tcgen05", problem(128, 256)),

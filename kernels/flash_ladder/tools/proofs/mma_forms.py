@@ -32,6 +32,7 @@ from flash_ladder.tools.proofs.baking import Buffer, Launch
 from flash_ladder.tools.proofs.verifier import Formula
 
 _LAYOUTS: dict[str, Callable[[Config], TmemMap]] = {
+    "sm100_fwd_tcgen05": lambda cfg: tmem_map.one_tile(cfg.width_v),
     "sm100_fwd": lambda cfg: tmem_map.forward(cfg.width_v),
     "sm100_fwd_2cta": lambda cfg: tmem_map.forward(cfg.width_v),
     "sm100_bwd": lambda cfg: tmem_map.backward(cfg.width, cfg.width_v, cfg.tile_q),
@@ -61,6 +62,7 @@ class Form:
 
 
 FORMS = (
+    Form("sm100_fwd_tcgen05", "S = Q K^T", "S", "TMA"),
     Form("sm100_fwd", "S = Q K^T", "S", "TMA"),
     Form("sm100_fwd", "O = P V", "O", "TMEM", B_flipped=True),
     Form("sm100_fwd_2cta", "S = Q K^T", "S", "TMA"),
@@ -69,6 +71,7 @@ FORMS = (
     Form("sm100_bwd", "dV = P^T dO", "dV", "TMEM", B_flipped=True),
     Form("sm100_bwd", "dK = dS^T Q", "dK", "stmatrix", B_flipped=True),
     Form("sm100_bwd", "dQ = dS K", "dQ", "stmatrix", A_flipped=True, B_flipped=True),
+    Form("sm100_bwd_2cta", "dP^T = V dO^T", "dP", "TMA"),
 )
 
 
@@ -121,7 +124,7 @@ def kernel(
     if warp == 0:
         tiles.fill(0, *map(_coord, maps))
     A, B = tiles.wait_all(0)
-    A = _flip(_place(cfg, form, cores, A, _last(tmem["P"]), block), form.A_flipped)
+    A = _flip(_place(cfg, form, cores, A, tmem, block), form.A_flipped)
     dQ = DQ.open(cfg, result)
     cute.arch.sync_threads()
 
@@ -147,13 +150,19 @@ def _coord(source: Any) -> tuple[Int32 | int, ...]:
 
 
 def _place(
-    cfg: Config, form: Form, cores: TensorCores, A: cute.Tensor, P: cute.Tensor, block: Int32
+    cfg: Config,
+    form: Form,
+    cores: TensorCores,
+    A: cute.Tensor,
+    tmem: dict[str, cute.Tensor],
+    block: Int32,
 ) -> cute.Tensor:
     """Take A through registers to where the stage's own warps would have written it."""
     if form.A_from == "TMA":
         return A
     fragment = copy.load(rows_of(A, WARP_ROWS, block))
     if form.A_from == "TMEM":
+        P = _last(tmem["P"])
         cores.store(fragment, rows_of(P, WARP_ROWS, block))
         return P
     tile = smem.allocate(cfg.dtype, smem.swizzled(cfg.dtype, (LANES, cute.size(A, mode=[1]))))

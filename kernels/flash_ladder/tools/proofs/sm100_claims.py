@@ -62,7 +62,13 @@ def _races() -> Iterator[Claim]:
 def mma_form(form: mma_forms.Form, dim: int = 64, dtype: torch.dtype = torch.bfloat16) -> Claim:
     about = f"{form.about}, dim {dim}, {'bf16' if dtype == torch.bfloat16 else 'fp16'}"
     launch = functools.partial(mma_forms.describe, form, dim, dtype)
-    return Claim(form.stage, about, launch, form.formula, quick=dim == 64 and form.ctas == 1)
+    return Claim(
+        form.stage,
+        about,
+        launch,
+        form.formula,
+        quick=dim == 64 and form.stage in ("sm100_fwd", "sm100_bwd"),
+    )
 
 
 def _mma_forms() -> Iterator[Claim]:
