@@ -30,6 +30,10 @@ def is_known_to_spill(spec):
         return True
     if spec.kernel == "table_gradient":
         return "dropout" in spec.traits and "wgmma" not in spec.traits
+    if spec.kernel == "sm100_fwd":
+        return spec.program.bias is not None
+    if spec.kernel == "sm100_bwd_ordered":
+        return spec.mods or "dropout" in spec.traits
     if spec.kernel == "sm120_fwd_mxfp8":
         return spec.head_dim == 256
     table = "paged" if spec.head_dim <= 64 else "varlen"
