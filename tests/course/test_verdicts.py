@@ -96,7 +96,7 @@ def test_a_right_answer_in_another_form_passes(name, spoil):
         ("delayed_dQ", "(earlier_dS, step - 1)", "(step - 1, earlier_dS)", "TypeError"),
         ("running_sums", "sums[7 - i]", "total[7 - i]", "total"),
         ("finish", "cp_async_wait_group", "cp_async_wait", "cp_async_wait"),
-        ("issue_S", "S_read[1 - i]", "S_free[1 - i]", "S_free"),
+        ("issue_S", "S_read[last - i]", "S_free[last - i]", "S_free"),
     ],
 )
 def test_a_crash_is_one_line_that_quotes_the_learner_s(fault_of_edit, name, old, new, error):

@@ -31,7 +31,7 @@ def is_known_to_spill(spec):
     if spec.kernel == "table_gradient":
         return "dropout" in spec.traits and "wgmma" not in spec.traits
     if spec.kernel == "sm100_fwd":
-        return spec.program.bias is not None
+        return bool(spec.program.tables)
     if spec.kernel == "sm100_bwd_ordered":
         return spec.mods or "dropout" in spec.traits
     if spec.kernel == "sm120_fwd_mxfp8":

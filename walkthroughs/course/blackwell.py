@@ -124,7 +124,7 @@ def _steps(
         elif call.matches("forward.rescale"):
             if role != "correction":  # which has a rescale threshold, and so seldom has to
                 yield from compute("rescale", exp_cycles // 2)
-        elif call.matches("epilogue.store", "forward.store"):
+        elif call.matches("epilogue.store"):
             yield from compute("store", EXP_CYCLES, calls_a_step=q_tiles)
         elif call.matches("tma.add"):
             yield from compute("add", exp_cycles // 2, calls_a_step=2)

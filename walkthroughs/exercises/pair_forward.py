@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from course import pairs
+from course import attempts, pairs
 from course.grading import Attempt, ask_oracle
 from flash_oracle.conformance import Case
 
@@ -36,7 +36,8 @@ def check(attempt: Attempt) -> str | None:
         return pairs.mma(A, B)
 
     def attend(Q: Tensor, K: Tensor, V: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
-        return attempt(Q, K, V, pair_mma)
+        right = pair_forward(Q, K, V, pairs.mma)
+        return attempts.held_to(lambda *_: right, attempt, ("O", "LSE"))(Q, K, V, pair_mma)
 
     case = Case(len_q=256, len_k=128, heads=1, dim=128, causal=True, align="top_left")
     wrong = ask_oracle(attend, case)

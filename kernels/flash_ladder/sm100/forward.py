@@ -1,16 +1,12 @@
-"""What the SM100 forward stages share: their tensor maps, rescaling O in TMEM, the epilogue."""
+"""What the SM100 forward stages share: their tensor maps, and rescaling O in TMEM."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import cutlass
 from cutlass import Float32, Int32, cute
 
-from flash_ladder.common import epilogue
 from flash_ladder.common.config import Config
 from flash_ladder.common.problem import Forward
-from flash_ladder.common.scheduler import QueryTile
-from flash_ladder.common.softmax import Softmax
-from flash_ladder.features import bad_tables
 from flash_ladder.hardware import fragments, smem
 from flash_ladder.hardware.channel import Channel, Source
 from flash_ladder.hardware.fragments import WARP_ROWS
@@ -73,14 +69,3 @@ def rescale(cores: TensorCores, O: cute.Tensor, row_scale: cute.Tensor) -> None:
         part = cores.load(block)
         fragments.scale_rows(part, row_scale)
         cores.store(part, block)
-
-
-@cute.jit
-def store(
-    problem: Forward, tile: QueryTile, row_block: Int32, softmax: Softmax, O: cute.Tensor
-) -> None:
-    """Finish one of the tile's blocks of 16 rows, and write its O and LSE if it exists."""
-    row, head = tile.row_block(row_block)
-    bad_tables.check_tile(problem, tile, row, softmax)
-    if row >= 0:  # the first tile may start before the sequence does
-        epilogue.store(problem, replace(tile, head=head), row, softmax, O)

@@ -46,7 +46,7 @@ from flash_ladder.hardware import fragments
 from flash_ladder.hardware.channel import Channel
 from flash_ladder.hardware.fragments import WARP_ROWS
 from flash_ladder.hardware.smem import rows_of, transposed
-from flash_ladder.sm100 import exponential, forward, tensor_cores, tmem_map
+from flash_ladder.sm100 import epilogue, exponential, forward, tensor_cores, tmem_map
 from flash_ladder.sm100.forward import Maps, RowScales
 from flash_ladder.sm100.signals import BY_MMA, Signal
 from flash_ladder.sm100.tensor_cores import TensorCores, release
@@ -215,7 +215,7 @@ def softmax_warp(
     shared.PV_done[i].wait(work.n + work.steps - 1)
     for b in cutlass.range_constexpr(2):
         O = cores.load(rows_of(shared.O[None, None, i], WARP_ROWS, blocks[b]))
-        forward.store(problem, tile, in_tile[b], softmax[b], O)
+        epilogue.store(problem, tile, in_tile[b], softmax[b], O)
 
 
 @cute.jit

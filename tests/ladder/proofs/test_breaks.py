@@ -22,7 +22,7 @@ def named(stage, words):
     [
         ("sm100_fwd_tcgen05", "8 columns early", "TMEM map"),
         ("sm100_fwd_tcgen05", "no fence in fwd_tcgen05.kernel", "fence order"),
-        ("sm100_fwd_tcgen05", "no fence in tcgen05.Tcgen05.gemm", "fence order"),
+        ("sm100_fwd", "no fence in tcgen05.Tcgen05.gemm", "fence order"),
         ("sm100_fwd_tcgen05", "the fence comes before a store to TMEM", "fence order"),
         ("sm100_fwd_tcgen05", "S_ready.wait", "races"),
         ("sm100_fwd", "half the stride", "values"),
