@@ -30,13 +30,11 @@ from flash_ladder.sm100.tmem_map import TmemMap
 from flash_ladder.tools.proofs import changes, fences, mma_forms, sites, sm100_claims, verifier
 from flash_ladder.tools.proofs.changes import instead
 from flash_ladder.tools.proofs.claim import (
-    CAUSAL,
     UNEQUAL,
     UNSAFE,
     Claim,
     problem,
     races,
-    two_steps,
 )
 from flash_ladder.tools.proofs.sites import Site
 
@@ -176,8 +174,8 @@ def _overlap(stage: str) -> Break:
 
 
 def _wrong_values(stage: str) -> Iterator[Break]:
-    if sums := _SUMS.get(stage):
-        yield Break("no GEMM accumulates", sums().changed(_NEVER_ACCUMULATE))
+    if sums := sm100_claims.SUMS.get(stage):
+        yield Break("no GEMM accumulates", sums.changed(_NEVER_ACCUMULATE))
     for form in mma_forms.FORMS:
         if form.stage == stage and not form.B_flipped:
             claim = sm100_claims.mma_form(form, 128, torch.float16)
@@ -204,13 +202,4 @@ _WRONG_PLACES = {
     "warps ask for lanes outside their quarter": instead(tensor_cores, "row_block_of", Int32),
     "a descriptor has the other major mode": instead(Matrix, "run_of", _other_major),
     "a descriptor has half the stride": instead(descriptors, "instructions", _half_stride),
-}
-_SUMS: dict[str, Callable[[], Claim]] = {
-    "sm100_fwd_tcgen05": lambda: two_steps("sm100_fwd_tcgen05", problem(128, 256)),
-    "sm100_fwd": lambda: sm100_claims.small_forward("sm100_fwd"),
-    "sm100_fwd_2cta": lambda: sm100_claims.small_forward("sm100_fwd_2cta"),
-    "sm100_bwd": lambda: sm100_claims.dK_dV(
-        "sm100_bwd", problem(256, 128, **CAUSAL, align="top_left")
-    ),
-    "sm100_bwd_2cta": lambda: sm100_claims.VALUES[-1],
 }

@@ -14,6 +14,7 @@ import torch
 from cuda.bindings.driver import CUstream
 from cutlass import Int32, Int64, cute
 
+from flash_ladder import ladder
 from flash_ladder.abi import Spec
 from flash_ladder.common.config import Config
 from flash_ladder.hardware import copy, smem, tcgen05, tma
@@ -53,7 +54,7 @@ class Form:
 
     @property
     def ctas(self) -> int:
-        return pair.SIZE if self.stage.endswith("2cta") else 1
+        return ladder.STAGES[self.stage].ctas
 
     @property
     def formula(self) -> Formula:

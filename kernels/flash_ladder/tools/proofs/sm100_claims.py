@@ -96,18 +96,30 @@ def small_forward(stage: str) -> Claim:
     return claim.changed(changes.with_tiles(queries, 64))
 
 
+SUMS = {
+    "sm100_fwd_tcgen05": two_steps("sm100_fwd_tcgen05", problem(128, 256)),
+    "sm100_fwd": small_forward("sm100_fwd"),
+    "sm100_fwd_2cta": small_forward("sm100_fwd_2cta"),
+    "sm100_bwd": dK_dV("sm100_bwd", problem(256, 128, **CAUSAL, align="top_left")),
+    "sm100_bwd_2cta": all_gradients(
+        "sm100_bwd_2cta", problem(128, 256), "a taller MMA for dQ, "
+    ).changed(changes.TALLER_DQ),
+}
+"""For each stage, a claim in which one GEMM adds to another's result. `breaks` breaks these."""
+
+
 def _values() -> Iterator[Claim]:
     softmax = one_step("sm100_fwd_tcgen05", 128, 128)
     yield softmax
     yield softmax.broken("a row's lanes keep their own max", changes.UNSHARED_MAX, UNEQUAL)
-    yield two_steps("sm100_fwd_tcgen05", problem(128, 256))
+    yield SUMS["sm100_fwd_tcgen05"]
     yield one_step("sm100_fwd", 256, 128)
     yield two_steps("sm100_fwd", problem(256, 256))
-    yield small_forward("sm100_fwd")
+    yield SUMS["sm100_fwd"]
     yield one_step("sm100_fwd_2cta", 512, 128)
-    yield small_forward("sm100_fwd_2cta")
+    yield SUMS["sm100_fwd_2cta"]
 
-    yield dK_dV("sm100_bwd", problem(256, 128, **CAUSAL, align="top_left"))
+    yield SUMS["sm100_bwd"]
     yield all_gradients("sm100_bwd", problem(128, 128))
     yield all_gradients("sm100_bwd", problem(128, 128, 128))
     yield all_gradients("sm100_bwd", replace(problem(64, 128, 192), head_dim_v=128), "V's 128, ")
@@ -116,8 +128,7 @@ def _values() -> Iterator[Claim]:
     yield of_stage(
         "sm100_bwd_ordered", f"dQ, dK and dV at {in_words(alone)}", alone, formula=formula
     )
-    swapped = all_gradients("sm100_bwd_2cta", problem(128, 256), "a taller MMA for dQ, ")
-    yield swapped.changed(changes.TALLER_DQ)
+    yield SUMS["sm100_bwd_2cta"]
 
 
 VALUES = tuple(_values())
