@@ -165,17 +165,31 @@ class Softmax:
     def lift(self) -> float:
         return self.cfg.lift / self.unit
 
-    @cute.jit
     def step(
         self, S: cute.Tensor, mask: Mask, row: Int32, key: Int32, partial: Boolean | bool = False
     ) -> None:
         """Turn raw scores into unnormalized probabilities, in place. S starts at `(row, key)`."""
-        scores = self.scores.at(query=row, key=key, partial=partial)
-        to_log2 = scores.prepare(S)
+        scale, subtracted = self.update_max(S, mask, row, key, partial)
+        rows, columns = fragments.shape(S)
+        for r in range(rows):
+            for c in range(columns):
+                S[r, c] = self._exp(cute.math.fma(S[r, c], scale, -subtracted[r]))
+            self.update_sum(S, r)
+        self.scores.at(query=row, key=key).drop(S)  # after the sum, since LSE ignores dropout
+
+    @cute.jit
+    def update_max(
+        self, S: cute.Tensor, mask: Mask, row: Int32, key: Int32, partial: Boolean | bool = False
+    ) -> tuple[Float32, cute.Tensor]:
+        """Mask S, and update `row_max` and `row_scale`.
+
+        Returns `scale` and `subtracted`, such that P's exponent is `S * scale - subtracted[r]`.
+        """
+        to_log2 = self.scores.at(query=row, key=key, partial=partial).prepare(S)
         scale = Float32(1.0) if cutlass.const_expr(self.scores.has_score_mod) else to_log2
         mask.apply(S, row, key)
 
-        rows, columns = fragments.shape(S)
+        rows, _ = fragments.shape(S)
         my_max, subtracted = (cute.make_rmem_tensor(rows, Float32) for _ in range(2))
         for r in cutlass.range_constexpr(rows):
             my_max[r] = fragments.along_row(S, r, cute.arch.fmax)
@@ -189,13 +203,12 @@ class Softmax:
                 self.row_scale[r] = self._exp(old_max - self.row_max[r])
             if cutlass.const_expr(not self.scores.has_score_mod):
                 self.subtract_if_huge(S, scale, subtracted)
+        return scale, subtracted
 
-        for r in cutlass.range_constexpr(rows):
-            for c in cutlass.range_constexpr(columns):
-                S[r, c] = self._exp(cute.math.fma(S[r, c], scale, -subtracted[r]))
-            tile_sum = fragments.along_row(S, r, operator.add)
-            self.row_sum[r] = cute.math.fma(self.row_sum[r], self.row_scale[r], tile_sum)
-        scores.drop(S)  # after the sum, since LSE ignores dropout
+    def update_sum(self, P: cute.Tensor, r: int) -> None:
+        """Rescale a row's sum, and add this tile's P to it."""
+        tile_sum = fragments.along_row(P, r, operator.add)
+        self.row_sum[r] = cute.math.fma(self.row_sum[r], self.row_scale[r], tile_sum)
 
     def is_behind(self, my_max: cute.Tensor, scale: Float32) -> Boolean | bool:
         """Whether any row of this warp passes the rescale threshold, or has a huge maximum."""
