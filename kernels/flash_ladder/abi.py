@@ -33,7 +33,6 @@ TRAITS = {
     "gather": "a serving stage loads K and V row by row with cp.async, and not with TMA",
     "batch_invariant": "a row's keys are split, and merged, in the same way in any batch",
     "v_by_key": "V is contiguous along the sequence",
-    "wgmma": "a small kernel that every card runs may use WGMMA",
     "latent": "V is K's first columns, and so is not loaded",
     "key_indices": "each query lists its keys",
     "scatter": "dK and dV are summed in fp32 in global memory",
@@ -110,7 +109,6 @@ class Spec:
         extras: dict[str, Table] = {}
         if self.dtype == E4M3:
             extras |= dict.fromkeys(DESCALES, Table("float32", 2))
-            extras["room_for_V"] = Table("uint8", 3)
         if "paged" in self.traits:
             extras["page_table"] = Table("int32", 2)
         if "dropout" in self.traits:
@@ -244,7 +242,7 @@ class GradientScalars(NamedTuple):
     gradient: Address
     groups: int
     members: int
-    """Of each group. `sm80.table_gradient` says what those are."""
+    """Of each group. `features.table_gradient` says what those are."""
     query_parts: int
     key_parts: int
     member_parts: int

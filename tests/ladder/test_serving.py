@@ -15,7 +15,7 @@ from flash_ladder.tools import cases, machine, parity
 from flash_ladder.tools.workload import Workload
 
 SERVING = [stage for stage in ladder.STAGES.values() if stage.serves and not stage.accepts.leaves]
-HOPPER, SM120, SM120_FP8, MXFP8 = SERVING
+HOPPER, _, SM120, SM120_FP8, MXFP8 = SERVING
 
 
 def layout_of(workload):
@@ -112,8 +112,13 @@ def stage(request):
     return request.param
 
 
+def dtypes(stage):
+    dtype = torch.bfloat16 if "bfloat16" in stage.accepts.dtypes else torch.float8_e4m3fn
+    return {"dtype": dtype, "e4m3": stage.accepts.e4m3_cache}
+
+
 def test_one_graph_serves_a_growing_cache(stage):
-    workload = Workload("", 2, 1, 8192, 8, 2, 128, page_size=64, e4m3=stage.accepts.e4m3_cache)
+    workload = Workload("", 2, 1, 8192, 8, 2, 128, page_size=64, **dtypes(stage))
     inputs = workload.inputs("cuda")
     parity.launch(stage, inputs)  # loads the kernel
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -127,17 +132,18 @@ def test_one_graph_serves_a_growing_cache(stage):
 
 
 def test_cosine_on_gaussian_inputs(stage):
-    workload = Workload("", 2, 16, 4096, 8, 2, 128, e4m3=stage.accepts.e4m3_cache)
+    workload = Workload("", 2, 16, 4096, 8, 2, 128, **dtypes(stage))
     inputs = workload.inputs("cuda")
     right = flash_oracle.attention(*inputs.qkv, **inputs.options)[0].flatten()
     options = inputs.options | {"quantize_q": stage.block_scaled, "stand_in": True}
     out = flash_ladder.attention(*inputs.qkv, stage.name, **options)[0].flatten()
-    assert torch.cosine_similarity(out.double(), right, 0) >= (
-        0.9978 if stage.block_scaled else 0.9999
-    )
+    least = 0.9978 if stage.block_scaled else 0.9995 if stage.rounds_P_to_e4m3 else 0.9999
+    assert torch.cosine_similarity(out.double(), right, 0) >= least
 
 
 def test_flat_scores_do_not_shift_out(stage):
+    if ladder.E4M3 in stage.accepts.dtypes:
+        pytest.skip("its P rounds up by as much as 1%, which the parity suite bounds")
     name = "e4m3-" * stage.accepts.e4m3_cache + "d128-long-flat"
     inputs = next(case for case in cases.CASES if case.name == name).inputs("cuda")
     right = flash_oracle.attention(*inputs.qkv, **inputs.options)[0]
@@ -149,7 +155,7 @@ def test_flat_scores_do_not_shift_out(stage):
 def test_one_graph_serves_any_mix_of_prompts_and_decodes(stage):
     options = {"causal": True, "cu_seqlens_q": [0, 1, 2, 3], "seqused_k": [1, 1, 1]}
     workload = Workload("", 3, 600, 4096, 8, 2, 128, options=options, page_size=16)
-    inputs = replace(workload, e4m3=stage.accepts.e4m3_cache).inputs("cuda")
+    inputs = replace(workload, **dtypes(stage)).inputs("cuda")
     parity.launch(stage, inputs)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         result = flash_ladder.attention(*inputs.qkv, stage.name, stand_in=True, **inputs.options)
@@ -166,7 +172,7 @@ def test_a_token_has_the_same_bits_however_it_is_served(stage, window, monkeypat
     """As one prompt, in chunks and one token at a time, alone or beside other sequences."""
     torch.manual_seed(0)
     length, dtype = 5008, torch.float8_e4m3fn if stage.accepts.e4m3_cache else torch.bfloat16
-    q = 3 * torch.randn(1, length, 8, 128, dtype=torch.bfloat16, device="cuda")
+    q = (3 * torch.randn(1, length, 8, 128, device="cuda")).to(dtypes(stage)["dtype"])
     k, v = torch.randn(2, 1, length, 2, 128, device="cuda").to(dtype)
 
     def attend(*qkv, **options):
@@ -204,10 +210,15 @@ def test_a_token_has_the_same_bits_however_it_is_served(stage, window, monkeypat
 
 
 def test_a_warm_decoding_step_follows_its_tables(stage):
-    workload = Workload("", 2, 1, 4096, 8, 2, 128, page_size=16, e4m3=stage.accepts.e4m3_cache)
+    workload = Workload("", 2, 1, 4096, 8, 2, 128, page_size=16, **dtypes(stage))
     for seed, lengths in enumerate(([4096, 9], [70, 3000], [1, 4095])):
         x = replace(workload, options={"seqused_k": lengths}).inputs("cuda", seed)
         options = x.options | {"stand_in": True}
-        assert seed == 0 or shortcuts.find(*x.qkv, stage.name, options, backward=False)[1]
+        may_be_copied = parity.planned(stage, x)[0].needs_room
+        assert (
+            seed == 0
+            or may_be_copied
+            or shortcuts.find(*x.qkv, stage.name, options, backward=False)[1]
+        )
         report = parity.judge(stage, flash_ladder.attention(*x.qkv, stage.name, **options), None, x)
         assert report.passed, report

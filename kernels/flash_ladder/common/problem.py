@@ -127,8 +127,6 @@ class Forward:
     """For paged KV: `(batch, pages)`. K and V then have a page in place of each batch entry."""
     descales: tuple[cute.Tensor, ...] | None = None
     """The descale factors of an e4m3 Q, K and V, each `(batch, heads_kv)`."""
-    room_for_V: cute.Tensor | None = None
-    """Scratch for the transposed copy of an e4m3 V: `(heads_kv, tiles, bytes)`."""
     row_max: cute.Tensor | None = field(default=None, repr=False)
     """For `return_max_logit`: each row's largest score, laid out as LSE is."""
     bias: cute.Tensor | None = field(default=None, repr=False)

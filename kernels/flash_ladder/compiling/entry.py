@@ -59,13 +59,19 @@ def forward(launch: Launch, cfg: Config) -> Entry:
     ) -> None:
         launch(cfg, forward_problem(cfg, q, k, v, out, lse, rest), stream)
 
+    return run, [*_fake_rows(cfg), fake_tensors.lse(), *fake_tensors.last_arguments(cfg.spec)]
+
+
+def _fake_rows(cfg: Config) -> list[cute.Tensor]:
+    """A forward's q, k, v and out."""
     qk, vo = cfg.spec.head_dim, cfg.spec.head_dim_v
-    rows = [fake_tensors.rows(cfg.dtype, dim) for dim in (qk, qk, vo, vo)]
     if cfg.spec.dtype == E4M3:  # as bytes, which any version of torch can hand over
         q, k, v = (fake_tensors.rows(Uint8, dim) for dim in (qk, qk, vo))
         v = fake_tensors.tensor(Uint8, [None, vo, None, None]) if cfg.has("v_by_key") else v
-        rows = [q, k, v, fake_tensors.rows(BFloat16, vo)]
-    return run, [*rows, fake_tensors.lse(), *fake_tensors.last_arguments(cfg.spec)]
+        return [q, k, v, fake_tensors.rows(BFloat16, vo)]
+    per_element = 2 if cfg.has("e4m3") else 1
+    dims = qk, qk // per_element, vo // per_element, vo
+    return [fake_tensors.rows(cfg.dtype, dim) for dim in dims]
 
 
 def forward_problem(cfg: Config, *arguments: Any) -> Forward:
@@ -85,7 +91,6 @@ def forward_problem(cfg: Config, *arguments: Any) -> Forward:
         counter=scalars.counter,
         page_table=extras.get("page_table"),
         descales=tuple(extras[name] for name in DESCALES if name in extras) or None,
-        room_for_V=extras.get("room_for_V"),
         row_max=reverse(extras["row_max"]) if "row_max" in extras else None,
         bias=_bias(cfg, extras, Q),
         key_indices=matrices(extras["key_indices"]) if cfg.has("key_indices") else None,
@@ -183,13 +188,8 @@ def serving(launch: Launch, cfg: Config) -> Entry:
         problem = forward_problem(cfg, q, k, v, out, lse, rest)
         launch(cfg, serving_problem(problem, cache, unpacked(cfg, rest)[0]), stream)
 
-    qk, vo = cfg.spec.head_dim, cfg.spec.head_dim_v
-    per_element = 2 if cfg.has("e4m3") else 1
-    rows = [
-        fake_tensors.rows(cfg.dtype, dim) for dim in (qk, qk // per_element, vo // per_element, vo)
-    ]
     last = fake_tensors.numbers(CacheScalars), *fake_tensors.last_arguments(cfg.spec)
-    return run, [*rows, fake_tensors.lse(), *last]
+    return run, [*_fake_rows(cfg), fake_tensors.lse(), *last]
 
 
 def serving_problem(problem: Forward, cache: CacheScalars, scalars: Scalars) -> Serving:

@@ -10,12 +10,14 @@ the order of what it sums over, and the order of its result's columns can be put
 """
 
 import itertools
+import math
 from dataclasses import dataclass
 
 from cutlass import Float32, Int32, cute
 
 from flash_ladder.common.softmax import NO_MAX, Scores, Softmax
 from flash_ladder.hardware import copy, fragments
+from flash_ladder.hardware.scalars import select
 from flash_ladder.hardware.smem import rows_of, transposed
 
 _DEPTH = 32  # powers of two: a maximum any further below the row's peak could overflow O
@@ -82,4 +84,5 @@ class FollowingSoftmax(Softmax):
 
     def next_max(self, r: int, old_max: Float32, tile_max: Float32) -> Float32:
         self.peak[r] = cute.arch.fmax(self.peak[r], tile_max)
-        return self.lifted(cute.arch.fmax(tile_max, self.peak[r] - _DEPTH))
+        followed = self.lifted(cute.arch.fmax(tile_max, self.peak[r] - _DEPTH / self.unit))
+        return select(tile_max == -math.inf, old_max, followed)  # a hidden tile changes no bit

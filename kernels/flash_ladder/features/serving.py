@@ -67,7 +67,8 @@ class Serving:
     forward: Forward
     """With a page table, K and V have a page where they would have a batch entry.
 
-    An e4m3 cache is typed as 16-bit, and so half as wide: TMA and `ldmatrix` only move its bytes.
+    Beside a 16-bit Q, an e4m3 cache is typed as 16-bit too, and so half as wide: TMA and `ldmatrix`
+    only move its bytes.
     """
     batch: Int32
     group: Divisor

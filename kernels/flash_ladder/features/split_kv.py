@@ -315,8 +315,8 @@ def combine(cfg: Config, problem: Serving, cut: Cut, thread: Int32, team: Int32)
             cut.head_kv * problem.group.divisor + head,
         )
         LSE = mine.finish(forward.sink, head)
-        rounded = cute.make_rmem_tensor(columns, cfg.dtype)
-        rounded.store(mine.O.load().to(cfg.dtype))
+        rounded = cute.make_rmem_tensor(columns, forward.O.element_type)
+        rounded.store(mine.O.load().to(rounded.element_type))
         cute.autovec_copy(rounded, _piece(q.matrix(forward.O, head)[token, None], index, columns))
         if index == 0:
             q.vector(forward.LSE, head)[token] = LSE

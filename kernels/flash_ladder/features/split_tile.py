@@ -125,7 +125,7 @@ class SplitTile:
                     "cp.async.bulk.prefetch.L2.global [{$r0}], {$r1};",
                     read_only_args=[
                         line.values.iterator.toint(),
-                        Int32(2 * cute.size(line.values)),
+                        Int32(cute.size(line.values) * line.values.element_type.width // 8),
                     ],
                 )
 

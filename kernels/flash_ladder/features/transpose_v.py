@@ -1,9 +1,8 @@
-"""The kernel before `sm90_fwd_fp8`: transpose an e4m3 V into scratch memory, tile by tile.
+"""Transpose an e4m3 V in shared memory, on its way from TMA to the tensor cores.
 
 WGMMA reads 16-bit operands either way round, but 8-bit ones only along the mode that it sums over.
-So V needs a row for each dim, with its keys contiguous. Spare warps of the main kernel could do
-that on the way, but a tile of V meets every tile of queries, and would be transposed again for
-each.
+So V needs a row for each dim, with its keys contiguous. Two spare warps of the producer warpgroup
+see to that, as in FlashAttention-3.
 
 WGMMA also wants P in runs of four keys to a thread, where S came in runs of two. Rather than move P
 between threads, V's keys are put in the order that P is in, which a sum does not mind:
@@ -20,30 +19,62 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cuda.bindings.driver import CUstream
-from cutlass import Int32, Int64, cute
+from cutlass import Int32, cute
 
 from flash_ladder.common.config import Config
-from flash_ladder.common.problem import Forward
-from flash_ladder.common.scheduler import KeyTile, LinearScheduler, QueryTile, Tiling
-from flash_ladder.features import fp8, varlen
+from flash_ladder.features import fp8
 from flash_ladder.hardware import copy, fragments, smem, tma
 from flash_ladder.hardware.channel import Channel
-from flash_ladder.hardware.scalars import TileCoord, aligned
+from flash_ladder.hardware.fragments import WARP_ROWS
+from flash_ladder.hardware.scalars import TileCoord
 from flash_ladder.hardware.smem import rows_of
+from flash_ladder.hardware.store_channel import StoreChannel
 from flash_ladder.hardware.tma import TensorMap
 
-KEYS = 128
 WARPS = 2
+_SLOTS = 2
 
 
-def transpose(V: cute.Tensor, target: cute.Tensor, warp: Int32) -> None:
+@dataclass(frozen=True)
+class KeysAndValues:
+    """The two channels that K and V pass through."""
+
+    cfg: cutlass.Constexpr[Config]
+    loaded: Channel
+    """K and V as they lie in memory. The consumers read K, and the transposing warps read V."""
+    transposed: StoreChannel
+
+    @staticmethod
+    def open(cfg: Config, K: Any, V: Any, kind: type[Channel] = Channel) -> "KeysAndValues":
+        """Every thread of the CTA calls this."""
+        warps = cfg.tile_q // WARP_ROWS
+        layout = smem.swizzled(cfg.dtype, (cfg.width_v, cfg.tile_k, _SLOTS))
+        buffer = smem.allocate(cfg.dtype, layout)
+        transposed = StoreChannel.open(buffer, producer_warps=WARPS, consumer_warps=warps)
+        (loaded,) = kind.open_all(([K, V], cfg.slots), consumer_warps=warps + WARPS)
+        return KeysAndValues(cfg, loaded, transposed)
+
+    @cute.jit
+    def transpose_tiles(self, first: Int32, count: Int32) -> None:
+        """Both transposing warps: pass on that many tiles of V, from number `first` on."""
+        arrange = reorder if cutlass.const_expr(self.cfg.has("v_by_key")) else transpose
+        warp = cute.arch.warp_idx() % WARPS
+        for n in cutlass.range(first, first + count, unroll=1):
+            _, V = self.loaded.wait_all(n)
+            self.transposed.acquire(n)
+            arrange(V, self.transposed.tiles(n)[0], warp, self.cfg.spec.head_dim_v)
+            tma.publish()  # which also keeps the slot's refill behind our reads of it
+            self.transposed.commit(n)
+            self.loaded.release(n)
+
+
+def transpose(V: cute.Tensor, target: cute.Tensor, warp: Int32, dims: int) -> None:
     """One warp: transpose its half of a tile that is keys by dims. No byte changes threads."""
     V, target = (smem.recast(each, cutlass.Float16) for each in (V, target))
-    keys, dims = cute.size(V, mode=[0]) // WARPS, cute.size(target, mode=[0])
+    keys = cute.size(V, mode=[0]) // WARPS
     mine = rows_of(V, keys, warp)
-    my_target = cute.local_tile(target, (dims, keys // 2), (0, warp))
-    for down, chunk in itertools.product(range(keys // 32), range(dims // 32)):
+    my_target = cute.local_tile(target, (cute.size(target, mode=[0]), keys // 2), (0, warp))
+    for down, chunk in itertools.product(range(keys // 32), range(cute.ceil_div(dims, 32))):
         pair = [fp8.values(rows_of(mine, 16, 2 * down + i), chunk) for i in range(2)]
         for half in range(2):
             block = fragments.allocate(16, cutlass.Float16)
@@ -54,12 +85,12 @@ def transpose(V: cute.Tensor, target: cute.Tensor, warp: Int32) -> None:
             copy.store(block, place, by=copy.stmatrix)
 
 
-def reorder(V: cute.Tensor, target: cute.Tensor, warp: Int32) -> None:
+def reorder(V: cute.Tensor, target: cute.Tensor, warp: Int32, dims: int) -> None:
     """One warp: reorder its half of a tile that is dims by keys already, 16 keys to a thread."""
     V, target = (smem.recast(each, Int32) for each in (V, target))
     down, across = 4 * warp + (cute.arch.lane_idx() >> 3), cute.arch.lane_idx() & 7
     old, new = (cute.make_rmem_tensor((1, 4), Int32) for _ in range(2))
-    for first, odd in itertools.product(range(0, cute.size(V, mode=[0]), 16), range(2)):
+    for first, odd in itertools.product(range(0, dims, 16), range(2)):
         cute.autovec_copy(cute.local_tile(V, (1, 4), (first + 2 * down + odd, across)), old)
         for i, half in itertools.product(range(2), range(2)):
             new[2 * i + half] = Int32(cute.arch.prmt(old[i], old[i + 2], (0x5410, 0x7632)[half]))
@@ -75,23 +106,6 @@ def quantize(S: cute.Tensor) -> cute.Tensor:
     return cute.recast_tensor(fragments.flat(words), cutlass.Float8E4M3FN)
 
 
-def tiles(cfg: Config, problem: Forward) -> cute.Tensor:
-    """The scratch memory that holds the transposed V, as `(dim, key, tile, head)`."""
-    room = problem.room_for_V
-    assert room is not None
-    assert cfg.tile_k == KEYS
-    (heads, count, _), size = room.shape, cfg.width_v * KEYS
-    stride = KEYS, 1, size, cute.assume(Int64(count) * size, divby=16)
-    layout = cute.make_layout((cfg.width_v, KEYS, count, heads), stride=stride)
-    return cute.make_tensor(aligned(cute.recast_ptr(room.iterator, dtype=cfg.dtype), 16), layout)
-
-
-def coord(problem: Forward, tile: QueryTile | KeyTile, key: Int32) -> TileCoord:
-    """Where in the scratch the tile that starts at `key` lies. No two sequences share a tile."""
-    rows_before = Int64(tile.k.batch) * problem.K.shape[0] + tile.k.start
-    return Int32(0), Int32(rows_before // KEYS) + tile.sequence + key // KEYS, tile.head_kv
-
-
 @dataclass(frozen=True)
 class ByKey(TensorMap):
     """The tensor map of a V that is contiguous along the sequence. Tiles land as dims by keys."""
@@ -99,48 +113,10 @@ class ByKey(TensorMap):
     @staticmethod
     def of(cfg: Config, V: cute.Tensor) -> "ByKey":
         swapped = cute.make_tensor(V.iterator, cute.select(V.layout, mode=[1, 0, 2, 3]))
-        return ByKey(**vars(TensorMap.for_loads(swapped, (cfg.width_v, KEYS))))
+        return ByKey(**vars(TensorMap.for_loads(swapped, (cfg.width_v, cfg.tile_k))))
 
     def _partition(
         self, buffer: cute.Tensor, coord: TileCoord, column: Int32 | int = 0
     ) -> tuple[cute.Tensor, ...]:
         key, head, batch = coord
         return super()._partition(buffer, (column, head, batch), key)
-
-
-def _map_of_V(cfg: Config, V: cute.Tensor) -> TensorMap:
-    if cfg.has("v_by_key"):
-        return ByKey.of(cfg, V)
-    return varlen.maps(cfg).for_loads(V, (KEYS, cfg.width_v))
-
-
-@cute.jit
-def launch(cfg: Config, problem: Forward, stream: CUstream) -> None:
-    scheduler = LinearScheduler(Tiling.keys(varlen.for_ragged_maps(cfg, problem.shape), KEYS))
-    target = TensorMap.for_stores(tiles(cfg, problem), (cfg.width_v, KEYS))
-    kernel(cfg, problem, _map_of_V(cfg, problem.V), target, scheduler).launch(
-        grid=scheduler.count, block=32 * WARPS, stream=stream
-    )
-
-
-@cute.kernel
-def kernel(
-    cfg: cutlass.Constexpr[Config],
-    problem: Forward,
-    V: Any,
-    target: TensorMap,
-    scheduler: LinearScheduler,
-) -> None:
-    tile, warp = scheduler.tile(cute.arch.block_idx()[0]), cute.arch.warp_idx()
-    put = reorder if cutlass.const_expr(cfg.has("v_by_key")) else transpose
-    (given,) = Channel.open_all(([V], 1), consumer_warps=WARPS)
-    arranged = target.allocate(1)[None, None, 0]
-    if tile.exists | (tile.key == 0):  # a sequence with no keys still loads one block
-        if warp == 0:
-            given.fill(0, tile.keys)
-        put(given.wait(0), arranged, warp)
-        tma.publish()
-        cute.arch.sync_threads()
-        if warp == 0:
-            target.store(arranged, coord(problem, tile, tile.key))
-            tma.wait_for_stores()

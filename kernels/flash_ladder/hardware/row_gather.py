@@ -87,17 +87,18 @@ class RowGather:
 
 
 def load_line(line: Line, column: int, tile: cute.Tensor, row: Int32) -> None:
-    """One quad: start copying a 16-bit line, from `column` on, into that row of a swizzled tile."""
+    """One quad: start copying a line, from `column` on, into that row of a swizzled tile."""
     height, width = (cute.size(tile, mode=[mode]) for mode in range(2))
-    across, row_bytes = _PIECE * (cute.arch.lane_idx() & 3), 2 * cute.size(line.values)
+    size = tile.element_type.width // 8
+    across, row_bytes = _PIECE * (cute.arch.lane_idx() & 3), size * cute.size(line.values)
     source = line.values.iterator.toint() + across
     target = tile.iterator.toint() + _STRIP * row + (across ^ _PIECE * (row & 7))
-    for start in range(0, 2 * width, 4 * _PIECE):
+    for start in range(0, size * width, 4 * _PIECE):
         exists = line.exists
-        if 2 * column + start + 4 * _PIECE > row_bytes:
-            exists &= 2 * column + start + across < row_bytes
+        if size * column + start + 4 * _PIECE > row_bytes:
+            exists &= size * column + start + across < row_bytes
         strip, half = divmod(start, _STRIP)
-        _copy(source + 2 * column + start, (target ^ half) + strip * _STRIP * height, exists)
+        _copy(source + size * column + start, (target ^ half) + strip * _STRIP * height, exists)
 
 
 def _copy(source: Int64, target: Int32, exists: Boolean) -> None:

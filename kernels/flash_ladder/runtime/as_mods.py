@@ -44,8 +44,6 @@ def lower(q: Tensor, k: Tensor, v: Tensor, given: Given) -> Given:
 
 def with_mod(name: str, mod: TracedMods, k: Tensor, given: Given) -> Given:
     """Put the mod that stands for the argument `name` ahead of any that the call has."""
-    if k.dtype == torch.float8_e4m3fn:
-        raise UnsupportedError(f"no stage takes {name} with e4m3 keys")
     if given.get("num_splits") not in (None, 1):
         raise UnsupportedError(f"no stage takes {name} with num_splits")
     others = {each: value for each, value in given.items() if each not in MODS}

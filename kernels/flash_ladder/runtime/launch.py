@@ -32,7 +32,6 @@ from flash_ladder.runtime.tensors import address
 from flash_oracle.precision import Precision
 
 _BLOCK = 16  # the backward's scratch pads each sequence to this many rows
-_E4M3_TILE = 128
 _TMEM = (128, 512)
 _BY_ADDRESS = [name for name in TABLES if name in Scalars._fields]
 
@@ -131,10 +130,6 @@ class Launcher:
             return tensors.in_tiles(captured[name])
         if name in DESCALES:
             return self.descale(getattr(self.tables, name))
-        if name == "room_for_V":  # whole tiles, and a spare one for each sequence
-            entries, rows, heads, _ = self.k.shape
-            tiles = entries * rows // _E4M3_TILE + self.plan.batch
-            return self.k.new_empty((heads, tiles, spec.head_dim_v * _E4M3_TILE), dtype=torch.uint8)
         if name == "seq_lengths":
             return captured[name]
         if name in BLOCK_MASK:
@@ -224,8 +219,8 @@ def _serve(call: Launcher, shapes: Serving, out: Tensor, lse: Tensor) -> None:
         cuts=address(scratch),
         partials=Address(address(scratch) + layout.partials_offset),
     )
-    k, v = call.k.view(q.dtype), call.v.view(q.dtype)
-    call.launch(spec, q, k, v, out, lse, cache, call.last_argument(spec))
+    qkv = (t.view(torch.uint8 if q.itemsize == 1 else q.dtype) for t in (q, call.k, call.v))
+    call.launch(spec, *qkv, out, lse, cache, call.last_argument(spec))
 
 
 def backward(

@@ -112,7 +112,7 @@ def forward_traits(
         "e4m3": needs.e4m3_cache and not all_e4m3,
         "paged": "page_table" in needs.options and not stage.serves,
         "bias_tiles": needs.bias_tiles and stage.loads_bias,
-        "v_by_key": v_by_key and all_e4m3 and not varlen,
+        "v_by_key": v_by_key and all_e4m3 and not (varlen or stage.serves),
     }
 
 
@@ -131,6 +131,8 @@ def tile_trait(
     stage: ladder.Stage, needs: ladder.Needs, sizes: Sizes, packs_gqa: bool
 ) -> dict[str, bool]:
     """The trait for another height of tile, if the stage has such tiles and one is quicker."""
+    if stage.serves and needs.dtype == E4M3:
+        return {"rows_128": sizes.queries * sizes.group <= 128}
     if not stage.has_many_tiles or needs.runs_mods or "page_table" in needs.options:
         return {}
     if sizes.is_packed and not sizes.may_follow_batch:

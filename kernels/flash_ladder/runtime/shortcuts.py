@@ -20,7 +20,7 @@ from flash_ladder.runtime.launch import Launcher
 from flash_ladder.runtime.options import NO_TABLES, PLAIN, Options
 
 _MOST = 1024
-_READ_IN_PLACE = frozenset({"page_table", "seqused_k", "sink", "k_descale", "v_descale"})
+_READ_IN_PLACE = frozenset({"page_table", "seqused_k", "sink", *DESCALES})
 _UNUSED = frozenset({"max_seqlen_q", "max_seqlen_k"})
 _KNOWN = PLAIN | _READ_IN_PLACE | _UNUSED
 _CUTS, _PARTIALS = map(CacheScalars._fields.index, ("cuts", "partials"))
@@ -64,9 +64,12 @@ class ServingShortcut(Shortcut):
             cache[place] = given[name].data_ptr()
         cache[_CUTS] = scratch.data_ptr()
         cache[_PARTIALS] = cache[_CUTS] + self.partials_offset
+        last: tuple[Any, ...] = tuple(scalars)
+        if q.itemsize == 1:
+            q, last = q.view(torch.uint8), (last, tuple(given[name] for name in DESCALES))
         if k.itemsize == 1:
             k, v = k.view(q.dtype), v.view(q.dtype)
-        self.kernel(q, k, v, out, lse, tuple(cache), tuple(scalars))
+        self.kernel(q, k, v, out, lse, tuple(cache), last)
         return out, lse
 
 
@@ -123,8 +126,9 @@ def remember(
         return
     if call.device != torch.cuda.current_device():
         return
-    if plan.forward.extras:
-        return  # such as the descales and scratch of an e4m3 stage, or room for each row's maximum
+    descales = {name for name in DESCALES if plan.serving and given.get(name) is not None}
+    if plan.forward.extras.keys() - descales:
+        return  # such as a descale of ones, or room for each row's maximum
     if plan.tmem_slabs:
         return  # the stand-in's TMEM is allocated for each call
     if plan.needs_room and min(map(tensors.span, qkv)) < tensors.ROOM:

@@ -9,10 +9,20 @@ from dataclasses import replace
 from flash_ladder.abi import Spec
 from flash_ladder.common.config import Config
 
+_LIFT = 8  # with a P in e4m3, a tile's largest is 256, and e4m3 ends at 448
+
 
 def teaching(spec: Spec) -> Config:
-    """One shape for all the teaching forwards, so that only their schedules differ."""
-    return Config(spec, tile_q=128, tile_k=128)
+    """One shape for all the teaching forwards at a head dim, so that only their schedules differ.
+
+    At dim 64 softmax outweighs the GEMMs, so it takes a third warpgroup to feed the tensor cores.
+    """
+    return Config(spec, tile_q=192 if spec.head_dim == 64 else 128, tile_k=128)
+
+
+def teaching_persistent(spec: Spec) -> Config:
+    """The same, with room for the next work tile's Q."""
+    return replace(teaching(spec), resident_slots=2)
 
 
 def _padded(spec: Spec) -> Config:
@@ -65,10 +75,27 @@ def serving(spec: Spec) -> Config:
 
 
 def e4m3(spec: Spec) -> Config:
-    """Three consumer warpgroups where registers allow, since none overlaps its own GEMMs."""
-    tile_q, resident_slots = (192, 2) if spec.head_dim <= 128 else (128, 1)
-    lift = 8  # a tile's largest P is 256, and e4m3 ends at 448
-    return Config(spec, tile_q, tile_k=128, slots=3, resident_slots=resident_slots, lift=lift)
+    """As many consumer warpgroups as registers allow, since none overlaps its own GEMMs."""
+    tile_q = 192 if spec.head_dim_v <= 128 and not spec.mods else 128
+    if tile_q == 192 and max(spec.head_dim, spec.head_dim_v) <= 64 and "varlen" not in spec.traits:
+        tile_q = 256
+    cfg = Config(spec, tile_q, tile_k=128, lift=_LIFT)
+    return _with_e4m3_slots(replace(cfg, resident_slots=2 if cfg.width <= 128 else 1))
+
+
+def e4m3_serving(spec: Spec) -> Config:
+    """Prompts get a third warpgroup, unless the producer's or a mod's registers are needed."""
+    cfg = Config(spec, tile_q=128, tile_k=128, pad_to=128, lift=_LIFT)  # a gather's whole strips
+    is_crowded = spec.mods or {"gather", "batch_invariant"} & set(spec.traits)
+    if max(cfg.width, cfg.width_v) == 128 and not (is_crowded or cfg.has("rows_128")):
+        cfg = replace(cfg, tile_q=192)
+    return _with_e4m3_slots(cfg)
+
+
+def _with_e4m3_slots(cfg: Config) -> Config:
+    """K and V fill the room that Q and two transposed tiles of V leave."""
+    room = 224 * 1024 - cfg.resident_slots * cfg.tile_q * cfg.width - 2 * cfg.tile_k * cfg.width_v
+    return replace(cfg, slots=min(room // (cfg.tile_k * (cfg.width + cfg.width_v)), 4))
 
 
 def backward(spec: Spec) -> Config:

@@ -329,6 +329,12 @@ def _by_dim(*families: Callable[[int], Cases], dims: Iterable[int] = DIMS) -> li
 _LONGER = (_several_tiles, _windows, _many_tiles)
 
 
+def _as_mods() -> Cases:
+    """The options that the host turns into mods."""
+    yield ParityCase("bias", _PEAKED, mods=modded.learned_bias)
+    yield _vary("chunk", _PEAKED, len_q=70, causal=True, chunk=100)
+
+
 def _e4m3_cache() -> Cases:
     """A 16-bit Q over an e4m3 K and V."""
 
@@ -341,7 +347,7 @@ def _e4m3_cache() -> Cases:
     yield from map(narrow, (*_by_dim(_batches, dims=[128]), *_rare_batches()))
     views = (*_usual_views(64), *_odd_views(64))
     yield from (narrow(case) for case in views if case.name != "fused")  # that takes one dtype
-    yield from map(narrow, (*_varlen(), _in_fp16(_everything())))
+    yield from map(narrow, (*_varlen(), _in_fp16(_everything()), *_as_mods()))
     for case in _by_dim(_caches):
         if case.name.endswith(("pages-of-16", "paged-packed")):
             yield narrow(case, "e4m3-q", quantize_q=True)
@@ -353,17 +359,28 @@ def _e4m3_cache() -> Cases:
 
 def _all_e4m3() -> Cases:
     """Q, K and V in e4m3."""
-    shapes = _by_dim(_tile_edges, *_LONGER)
-    cases = [*shapes, *_odd_views(64), *_sinks(), *_varlen(), *_varlen_groups()]
+    shapes = [*_by_dim(_tile_edges, *_LONGER), *_e4m3_head_dims()]
+    cases = [*shapes, *_odd_views(64), *_sinks(), *_softcaps(), *_varlen(), *_varlen_groups()]
     cases += [
         _vary(f"by-key-{case.name}", case.recipe, view="v_by_key")
         for case in shapes
         if case.name.endswith("causal")
     ]
     cases += [_vary(f"equal{s:g}", _GQA, inputs="equal_200", scale=s) for s in (1.0, 30.0, 1e4)]
-    cases += [ParityCase(f"d{dim}-long-flat", _long_flat(dim)) for dim in DIMS]
-    for case in cases:
-        yield ParityCase(f"all-e4m3-{case.name}", replace(case.recipe, descale="per_head"), E4M3)
+    cases += [*_by_dim(_caches), *_by_dim(_batches, dims=[128]), *_rare_batches(), *_mods()]
+    cases += [ParityCase(f"d{dim}-long-flat-dense", _long_flat(dim)) for dim in DIMS]
+    for case in (*cases, *_as_mods()):
+        is_slow = case.name == "2100-sequences"  # in the oracle
+        if case.dtype != torch.float16 and not is_slow:
+            recipe = replace(case.recipe, descale="per_head")
+            yield replace(case, name=f"all-e4m3-{case.name}", recipe=recipe, dtype=E4M3)
+
+
+def _e4m3_head_dims() -> Cases:
+    """Every width of tile, and dims that end halfway through a GEMM's step of 32."""
+    for dim, dim_v in ((16, 16), (96, 96), (80, 112), (192, 128), (48, 208), (176, 144)):
+        base = replace(_PEAKED, dim=dim, dim_v=dim_v)
+        yield _vary(f"d{dim}v{dim_v}-causal", base, len_k=777, causal=True)
 
 
 def _from_the_oracle(cases: Iterable[Case], dtype: torch.dtype, prefix: str = "") -> Cases:

@@ -29,7 +29,7 @@ def bias_and_prefix(w: Workload, device: torch.device) -> Options:
 def learned_bias(w: Workload, device: torch.device) -> Options:
     sizes = 1, w.heads, w.seqlen_q, w.seqlen_k
     bias = torch.arange(float(math.prod(sizes)), device=device).view(sizes).sin()
-    return {"bias": bias.to(w.dtype).requires_grad_()}
+    return {"bias": bias.to(w.wide_dtype).requires_grad_()}
 
 
 def mask_as_bias(bias: float) -> Callable[[Workload, torch.device], Options]:

@@ -111,7 +111,7 @@ class ParityCase:
         if case.bias is not None:
             with torch.device("meta"):
                 sizes = BIASES[case.bias](shape, torch.Generator("cpu")).shape
-            options["bias"] = table(sizes, dtype=self.dtype)
+            options["bias"] = table(sizes, dtype=workload.wide_dtype)
         if case.learned is not None:
             options["score_mod"] = LEARNED_MODS[case.learned](table, shape)
         return options

@@ -53,13 +53,17 @@ def write_O(accumulator, out, warp):
         copy.store_runs(O[r, None], out[fragments.row(r), None], run=4)
 
 
+@pytest.mark.parametrize("dims", [DIMS, 48, 16])
 @pytest.mark.parametrize("by_key", [False, True])
-def test_the_product_is_P_times_V(by_key):
+def test_the_product_is_P_times_V(by_key, dims):
     generator = torch.Generator().manual_seed(0)
     P, V = (torch.randint(100, shape, generator=generator) for shape in ((16, KEYS), (KEYS, DIMS)))
     put, given = (transpose_v.reorder, V.T) if by_key else (transpose_v.transpose, V)
 
-    B = run(put, given.byte(), torch.zeros(DIMS, KEYS, dtype=torch.uint8), transpose_v.WARPS)
+    def arrange(V, target, warp):
+        put(V, target, warp, dims)
+
+    B = run(arrange, given.byte(), torch.zeros(DIMS, KEYS, dtype=torch.uint8), transpose_v.WARPS)
     A = run(hand_over_P, P.float(), torch.zeros(16, KEYS, dtype=torch.uint8))
     out = run(write_O, A.float() @ B.float().T, torch.zeros(16, DIMS))
-    assert torch.equal(out, (P @ V).float())
+    assert torch.equal(out[:, :dims], (P @ V).float()[:, :dims])
