@@ -123,7 +123,7 @@ def _launch_the_model(call, spec, *arguments):
         if call.row_max is not None:  # the head's, which some row must have
             largest = tiled.attention(*qkv, **options, return_max_logit=True)[2]
             call.row_max.copy_(largest[:, None])
-    elif spec.kernel == sources.TABLE_GRADIENT:
+    elif spec.kernel in (sources.TABLE_GRADIENT, sources.SM90_TABLE_GRADIENT):
         dout, _, shares, (_, extras) = arguments[3:]
         tables = [dict(zip(spec.extras, extras, strict=True))[name] for name in spec.captured]
         table = tables[learned.table_of(spec)].detach().float().requires_grad_()

@@ -6,7 +6,8 @@ from flash_ladder import ladder
 
 PREPROCESS, CONVERT_DQ = "bwd_preprocess", "bwd_convert_dq"
 CHECK_SEQLENS, APPEND_KV = "check_seqlens", "append_kv"
-TABLE_GRADIENT, QUANTIZE = "table_gradient", "quantize"
+TABLE_GRADIENT, SM90_TABLE_GRADIENT = "table_gradient", "sm90_table_gradient"
+QUANTIZE = "quantize"
 
 _HELPERS = {
     PREPROCESS: "common.preprocess",
@@ -14,6 +15,7 @@ _HELPERS = {
     CHECK_SEQLENS: "features.check_seqlens",
     APPEND_KV: "features.append_kv",
     TABLE_GRADIENT: "sm80.table_gradient",
+    SM90_TABLE_GRADIENT: "sm90.table_gradient",
     QUANTIZE: "features.quantize",
 }
 _ENTRIES = {QUANTIZE: "quantize_entry"}
@@ -46,8 +48,12 @@ def of(kernel: str) -> Source:
     return Source(stage.module, *tiles, "flash_ladder.compiling.entry", kind)
 
 
+def table_gradient_of(stage: ladder.Stage) -> str:
+    return SM90_TABLE_GRADIENT if stage.hardware.uses_wgmma else TABLE_GRADIENT
+
+
 def helpers_of(stage: ladder.Stage) -> list[str]:
     """The small kernels that a call of that stage may launch."""
     varlen = [CHECK_SEQLENS] * bool(stage.accepts.options.intersection(ladder.VARLEN))
-    learned = [TABLE_GRADIENT] * ("score_mod" in stage.accepts.options)
+    learned = [table_gradient_of(stage)] * ("score_mod" in stage.accepts.options)
     return varlen + [PREPROCESS, CONVERT_DQ, *learned] * stage.is_backward

@@ -202,7 +202,7 @@ class Mods:
             if result != "score":
                 is_seen &= last.number
 
-    # For `sm80.table_gradient`, whose program has the derivative by just one read.
+    # For `features.table_gradient`, whose program has the derivative by just one read.
 
     @property
     def learned_read(self) -> int:

@@ -49,12 +49,10 @@ class Loader:
         if mine.copy.size == self.threads or cute.arch.thread_idx()[0] < mine.copy.size:
             cute.copy(mine.copy, mine.source, mine.target, pred=mine.inside)
 
-    def finish(self, for_wgmma: bool = False) -> None:
+    def finish(self) -> None:
         """Wait for every copy that any thread has started, and for every warp to get here."""
         cute.arch.cp_async_commit_group()
         cute.arch.cp_async_wait_group(0)
-        if for_wgmma:  # `cp.async` writes as a store does, unseen by WGMMA until this fence
-            cute.arch.fence_view_async_shared()
         cute.arch.sync_threads()
 
     def _share(

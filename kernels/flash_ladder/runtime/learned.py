@@ -1,6 +1,6 @@
 """The host's half of the gradients of a bias, and of the tensors that a `score_mod` reads.
 
-`sm80.table_gradient` is the kernel. All the gradients are summed in one fp32 buffer, end to end.
+`features.table_gradient` is the device's. All are summed in one fp32 buffer, end to end.
 """
 
 import functools
@@ -50,7 +50,7 @@ def specs(backward: Spec, options: Options) -> tuple[Spec, ...]:
     """The kernels to launch beside that backward: one for each read of a learned table."""
     mods, found = backward.program, []
     traits = tuple(trait for trait in backward.traits if trait in _TRAITS)
-    traits += ("wgmma",) * ladder.STAGES[backward.kernel].hardware.uses_wgmma
+    kernel = sources.table_gradient_of(ladder.STAGES[backward.kernel])
     for read, derivative in mods.derivatives.items():
         if not options.learned >> mods.table_of(read) & 1:
             continue
@@ -61,7 +61,7 @@ def specs(backward: Spec, options: Options) -> tuple[Spec, ...]:
             )
         results = mods.results | {"slope": derivative}
         text = program.text_of(replace(mods, results=results, derivatives={read: derivative}))
-        found.append(replace(backward, kernel=sources.TABLE_GRADIENT, traits=traits, mods=text))
+        found.append(replace(backward, kernel=kernel, traits=traits, mods=text))
     return tuple(found)
 
 
