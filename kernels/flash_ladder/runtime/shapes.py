@@ -63,7 +63,7 @@ def check(q: Meta, k: Meta, v: Meta, tables: dict[str, Meta]) -> int:
         )
     if lists := tables.get("key_indices"):
         _check_lists(lists, (*q.shape[:-2], heads_kv))
-    for name in sorted(tables.keys() & DESCALES):
+    for name in sorted(tables.keys() & set(DESCALES)):
         shape, dtype, _ = tables[name]
         if (shape.numel() != 1 and shape != (batch, heads_kv)) or not dtype.is_floating_point:
             raise ValueError(
