@@ -39,7 +39,7 @@ class Sizes:
     """In a row of a training batch."""
     prompt: int = 2048
     new_tokens: int = 32
-    rounds: int = 5
+    rounds: int = 41
 
 
 def llama(sizes: Sizes, implementation: str) -> Any:
@@ -138,6 +138,8 @@ def measure(sizes: Sizes, device: str, compiles: bool = False) -> dict[str, Any]
         rounds = [{name: once(step) for name, step in both.items()} for _ in range(sizes.rounds)]
         record[case] = {
             "ms": {n: round(statistics.median(each[n][0] for each in rounds), 2) for n in both},
+            # A shared host's speed drifts, and a ratio within each round cancels that.
+            "time_ratio": round(statistics.median(r["ours"][0] / r["sdpa"][0] for r in rounds), 3),
             "peak_mib": {n: round(max(each[n][1] for each in rounds), 1) for n in both},
             "logits_differ_by": round(float((ours - sdpa).norm() / sdpa.norm()), 4),
         }

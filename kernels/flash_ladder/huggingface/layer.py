@@ -12,7 +12,6 @@ from flash_ladder.huggingface.lazy_mask import LazyMask
 from flash_ladder.huggingface.pattern import Pattern
 from flash_ladder.huggingface.prepared import Prepared
 from flash_ladder.huggingface.routes import Attention, Route
-from flash_ladder.huggingface.running import Given
 
 _PACKED_CROSS_ATTENTION = "cross attention does not take packed sequences"
 
@@ -29,7 +28,7 @@ def attend(
     **extras: Any,
 ) -> tuple[Tensor, None]:
     """Take `(batch, heads, seqlen, dim)` tensors, and return `(batch, seqlen, heads, dim)`."""
-    q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     options = {"scale": scaling, "softcap": extras.get("softcap"), "sink": extras.get("s_aux")}
     if dropout:
         options["dropout"] = dropout
@@ -43,18 +42,18 @@ def attend(
         out = route.attend(attention, q, k, v, **options)
     except UnsupportedError as error:
         raise refusals.refusal(type(module).__name__, error) from None
-    return out.to(value.dtype).contiguous(), None
+    return (out if out.dtype == value.dtype else out.to(value.dtype)).contiguous(), None
 
 
 def _route(
     module: torch.nn.Module, q: Tensor, k: Tensor, mask: Tensor | None, extras: dict[str, Any]
 ) -> Route:
     """Return the layer's route, which keeps the batch's shape if there is a `position_bias`."""
-    shape, given = (q.shape[0], q.shape[1], k.shape[1]), running.packing_among(extras)
-    is_cross, in_place = _is_cross_attention(module), extras.get("position_bias") is not None
+    shape, in_place = (*q.shape[:2], k.shape[1]), extras.get("position_bias") is not None
+    if isinstance(mask, LazyMask) and mask.stored is None and mask.prepared.pattern.shape == shape:
+        return _prepared_route(_with_news(mask.prepared, extras), module, in_place)
+    given, is_cross = running.packing_among(extras), _is_cross_attention(module)
     if isinstance(mask, LazyMask):
-        if mask.stored is None and mask.prepared.pattern.shape == shape:
-            return _prepared_route(_with_news(mask.prepared, given), is_cross, in_place)
         mask, given = lazy_mask.stored(mask), given | (mask.prepared.given or {})
 
     is_causal = extras.get("is_causal")
@@ -74,11 +73,14 @@ def _route(
     return (routing.in_place if in_place else routing.choose)(apart, q.dtype)
 
 
-def _with_news(prepared: Prepared, given: Given) -> Prepared:
+def _with_news(prepared: Prepared, extras: dict[str, Any]) -> Prepared:
     """Prepare the mask again, if this layer is told of packing that its model was not."""
     told, pattern = prepared.given, prepared.pattern
+    if pattern.shape[1] == 1:
+        return prepared
+    given = running.packing_among(extras)
     has_offsets = "cu_seq_lens_q" in given and "cu_seq_lens_q" not in (told or {})
-    if not (has_offsets or (told is None and given)) or pattern.shape[1] == 1:
+    if not (has_offsets or (told is None and given)):
         return prepared
     return running.shared(
         lambda: Prepared.of(pattern, prepared.dtype, given | (told or {})),
@@ -87,8 +89,8 @@ def _with_news(prepared: Prepared, given: Given) -> Prepared:
     )
 
 
-def _prepared_route(prepared: Prepared, is_cross: bool, in_place: bool) -> Route:
-    if is_cross and prepared.is_packed:
+def _prepared_route(prepared: Prepared, module: torch.nn.Module, in_place: bool) -> Route:
+    if prepared.is_packed and _is_cross_attention(module):
         if "cu_seq_lens_q" in (prepared.given or {}):
             raise UnsupportedError(_PACKED_CROSS_ATTENTION)
         return routing.in_place(prepared.pattern, prepared.dtype)

@@ -43,14 +43,17 @@ def _pattern(config: Any, arguments: dict[str, Any]) -> Pattern:
     shape = arguments["batch_size"], arguments["q_length"], arguments["kv_length"]
     (batch, _, keys), first_key = shape, arguments.get("kv_offset", 0)
     is_token = masking_utils.prepare_padding_mask(arguments.get("attention_mask"), keys, first_key)
-    if is_token is not None:
-        is_token = is_token[:batch, first_key : first_key + keys].bool().expand(batch, keys)
+    if is_token is not None and (first_key or is_token.shape != (batch, keys)):
+        is_token = is_token[:batch, first_key : first_key + keys].expand(batch, keys)
+    is_token = None if is_token is None else is_token.bool()
     # This makes a new tensor of a static cache's length, which the first layer adds to in place.
     diagonal = arguments.get("q_offset", 0) - first_key
     device = torch.device(arguments.get("device", "cpu"))
     pattern = Pattern(shape, device, diagonal, is_token=is_token)
 
-    rule = mask_function.read(arguments.get("mask_function", masking_utils.causal_mask_function))
+    causal = masking_utils.causal_mask_function
+    function = arguments.get("mask_function", causal)
+    rule = Rule(rights=[0]) if function is causal else mask_function.read(function)
     if rule is not None:
         # transformers forbids the skip in a step that it may compile. With the diagonal on the
         # device, all steps of a sliding cache take the same kind of route, and share a graph.

@@ -31,14 +31,13 @@ class Route:
         if not self.may_see_nothing or options.get("sink") is not None:  # it takes all their weight
             return out
         mean = v.mean(1, keepdim=True).repeat_interleave(q.shape[2] // v.shape[2], dim=2)
-        return out.where(lse[..., None] != -math.inf, mean.to(out.dtype))
+        return out.where(lse.transpose(1, 2)[..., None] != -math.inf, mean.to(out.dtype))
 
     def _call(
         self, attention: Attention, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
     ) -> tuple[Tensor, Tensor]:
-        """Return `out`, and LSE as `(batch, seqlen, heads)`."""
-        out, lse = attention(q, k, v, **options)
-        return out, lse.transpose(1, 2)
+        """Return `out`, and LSE as `(batch, heads, seqlen)`."""
+        return attention(q, k, v, **options)
 
 
 class Packed(Route):
@@ -71,11 +70,12 @@ class LeftPadded(Route):
         self, attention: Attention, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
     ) -> tuple[Tensor, Tensor]:
         (batch, queries, _, _), (_, keys, heads_kv, _) = q.shape, k.shape
-        if queries >= keys or not k.transpose(1, 2).is_contiguous():
+        if queries >= keys or not _is_by_head(k):
             return _end_to_end(attention, q, k, v, options | self._offsets(1, queries, keys))
         if queries == 1 and _takes_pages(k, v, options):
-            options |= self._pages(heads_kv, keys)
-            return Route._call(self, attention, q, _as_pages(k), _as_pages(v), options)
+            return attention(
+                q, _as_pages(k), _as_pages(v), **options, **self._pages(heads_kv, keys)
+            )
 
         # A cache keeps each head's keys together, so its rows cannot go end to end without a copy.
         # But its heads can, if each KV head of each row is taken as a sequence of its own.
@@ -87,10 +87,11 @@ class LeftPadded(Route):
 
         sink = options.pop("sink", None)
         options |= self._offsets(heads_kv, queries, keys)
-        out, lse = map(by_row, _end_to_end(attention, by_head(q), by_head(k), by_head(v), options))
+        out, lse = _end_to_end(attention, by_head(q), by_head(k), by_head(v), options)
+        out, lse = by_row(out), by_row(lse.transpose(1, 2))
         if sink is not None:  # it would differ between sequences, so it joins the softmax here
             out = (out * torch.sigmoid(lse - sink)[..., None]).to(out.dtype)
-        return out, lse
+        return out, lse.transpose(1, 2)
 
     def _offsets(self, copies: int, queries: int, keys: int) -> dict[str, Tensor]:
         """Return the tables for `copies` sequences to a row. The first layer makes them for all."""
@@ -113,7 +114,7 @@ class LeftPadded(Route):
         if ("pages", heads) not in self._tables:
             batch, device = len(self.first), self.first.device
             places = torch.arange(batch * heads * keys, dtype=torch.int32, device=device)
-            table = places.view(batch, -1)[:, :keys] + self.first[:, None]
+            table = places.as_strided((batch, keys), (heads * keys, 1)) + self.first.unsqueeze(1)
             self._tables["pages", heads] = {"page_table": table, "seqused_k": self.count}
         return self._tables["pages", heads]
 
@@ -122,8 +123,14 @@ def _takes_pages(k: Tensor, v: Tensor, options: dict[str, Any]) -> bool:
     """Say whether a decoding step can go to a serving stage, which takes far less host time."""
     is_eager_inference = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
     has_whole_pieces = k.shape[3] % 8 == v.shape[3] % 8 == 0
-    is_by_head = v.transpose(1, 2).is_contiguous()
-    return is_eager_inference and has_whole_pieces and is_by_head and "dropout" not in options
+    return is_eager_inference and has_whole_pieces and _is_by_head(v) and "dropout" not in options
+
+
+def _is_by_head(cache: Tensor) -> bool:
+    """Say whether it is stored as a contiguous `(batch, heads, keys, dim)`."""
+    _, keys, heads, dim = cache.shape
+    is_usual = cache.stride() == (heads * keys * dim, dim, keys * dim, 1)  # which needs no view
+    return is_usual or cache.transpose(1, 2).is_contiguous()
 
 
 def _as_pages(cache: Tensor) -> Tensor:
@@ -138,4 +145,6 @@ def _end_to_end(
 ) -> tuple[Tensor, Tensor]:
     """Attend with the rows end to end. That is a view of a tensor that a projection has made."""
     out, lse = attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **options)
-    return torch.unflatten(out, 0, q.shape[:2]), torch.unflatten(lse.t(), 0, q.shape[:2])
+    return torch.unflatten(out, 0, q.shape[:2]), torch.unflatten(lse, 1, q.shape[:2]).transpose(
+        0, 1
+    )

@@ -29,10 +29,10 @@ def choose(pattern: Pattern, dtype: torch.dtype) -> Route:
     borders = pattern.borders()
     is_band = borders is None and pattern.seen is None
     if queries == 1 and is_readable() and not (is_band and pattern.is_token is None):
+        if is_band and pattern.window in (UNBOUNDED, (None, 0)):
+            return _padded(pattern, dtype)
         # Whatever hides a key from a lone query may as well be padding.
-        is_last = isinstance(pattern.diagonal, int) and pattern.stop >= keys
-        only_padding_hides = is_band and is_last and pattern.window[0] is None
-        is_seen = pattern.is_token if only_padding_hides else pattern.dense()[:, 0]
+        is_seen = pattern.dense()[:, 0]
         return _padded(
             Pattern(pattern.shape, pattern.device, pattern.diagonal, is_token=is_seen), dtype
         )
@@ -88,29 +88,22 @@ def _padded(pattern: Pattern, dtype: torch.dtype) -> Route:
     """Read where the padding lies, and give it to the kernels as lengths if that can be done."""
     assert pattern.is_token is not None
     (_, queries, keys), (left, right) = pattern.shape, pattern.window
-    is_token, stop = pattern.is_token, pattern.stop
-    if right == 0:
-        is_token = is_token & (pattern.indices(keys) < stop)
-    # A decoding step is bound by the host, so the device gets few operations and Python the rest.
-    marks = is_token.view(torch.uint8)
-    columns = [marks.argmax(1), marks.sum(1), marks.flip(1).argmax(1)]
-    if isinstance(stop, Tensor):
-        columns.append(stop.expand(len(marks)))
-    facts = torch.stack(columns)
-    before, tokens, after, *stops = facts.tolist()
-    rows, stop = list(zip(before, tokens, after, strict=True)), stops[0][0] if stops else stop
-    has_holes = any(n and a + n + b != keys for a, n, b in rows)
+    # A decoding step is bound by the host, and Python's bytes take less of it than launches.
+    stop, marks = int(pattern.diagonal) + queries, pattern.is_token.numpy(force=True)
+    rows = [row.tobytes() for row in marks[:, : max(stop, 0) if right == 0 else keys]]
+    before, tokens = [max(row.find(1), 0) for row in rows], [row.count(1) for row in rows]
+    ends = [row.rfind(1) + 1 for row in rows]
     most_on_left, fewest = max(before), min(tokens)
-    ends_together = all(a + n == stop for a, n, _ in rows)
-    first, count = facts[:2].int()
 
-    if has_holes:
+    if any(a + n != end for a, n, end in zip(before, tokens, ends, strict=True)):  # holes
         return in_place(pattern, dtype)
     # A static cache keeps its table even when it is full, or its last step would compile anew.
     if fewest == keys and not isinstance(pattern.diagonal, Tensor):
         return in_place(replace(pattern, is_token=None), dtype)
-    window = {"window": pattern.window}
-    if ends_together or pattern.window == UNBOUNDED:
+    first, count = torch.tensor([before, tokens], dtype=torch.int32, device=pattern.device).unbind()
+    sees_every_token = left is None and (right is None or (right == 0 and queries == 1))
+    window = {"window": UNBOUNDED if sees_every_token else pattern.window}
+    if sees_every_token or set(ends) == {stop}:
         may_see_nothing = fewest < (1 if right is None else queries - right) or fewest == 0
         if most_on_left:
             return LeftPadded(window, may_see_nothing, first=first, count=count)
