@@ -28,7 +28,8 @@ def trial(stage: str, workload: Workload, **tuning: float) -> Trial:
 
 TRACED = (
     *(f"sm90_fwd_{idea}" for idea in ("wgmma", "specialized", "pingpong", "overlap")),
-    *("sm90_fwd", "sm90_bwd_basic", "sm90_bwd"),
+    *("sm90_fwd_lpt", "sm90_fwd_persistent", "sm90_fwd"),
+    *("sm90_bwd_basic", "sm90_bwd_reduce", "sm90_bwd_overlap", "sm90_bwd"),
 )
 KEPT_CYCLES = 130_000  # enough for a persistent CTA to start its second work tile
 
@@ -44,8 +45,11 @@ REPORTED = {
 }
 SECTIONS = ("SpeedOfLight", "SchedulerStats", "LaunchStats", "Occupancy")
 
-SWEPT = trial("sm90_fwd_overlap", D64)
-SETTINGS = ("tile_q=128,192,256", "tile_k=64,128")
+SWEPT = {
+    "sm90_fwd_overlap": ("tile_q=128,192,256", "tile_k=64,128"),
+    "sm90_fwd_wgmma": ("tile_q=128",),
+    "sm90_fwd_specialized": ("tile_q=128",),
+}
 
 
 def traces(stages: Sequence[str]) -> Records:
@@ -91,8 +95,12 @@ def reports() -> Records:
 
 
 def sweeps() -> Records:
-    trials = [SWEPT, *(replace(SWEPT, tuning=each) for each in sweep.tunings(SETTINGS))]
-    return {SWEPT.stage: {"case": D64.name, "kernels": sweep.compare(trials)}}
+    records: Records = {}
+    for name, settings in SWEPT.items():
+        plain = trial(name, D64)
+        trials = [plain, *(replace(plain, tuning=each) for each in sweep.tunings(settings))]
+        records[plain.stage] = {"case": D64.name, "kernels": sweep.compare(trials)}
+    return records
 
 
 def main() -> None:

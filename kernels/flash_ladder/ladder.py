@@ -7,7 +7,7 @@ import difflib
 import enum
 from dataclasses import dataclass, replace
 
-from flash_ladder.abi import E4M3
+from flash_ladder.abi import DESCALES, E4M3
 from flash_ladder.cards import Capability
 from flash_ladder.families import BLOCK_SCALED, FAMILIES, READS_E4M3, Family
 from flash_ladder.needs import DROPOUT, MODS, ODD_PAGES, VARLEN, Accepts, Cause, Needs, either
@@ -34,7 +34,7 @@ class Stage:
     idea: str
     accepts: Accepts
     teaches: tuple[str, ...]
-    """SASS instructions that this stage brings in. Its compiled kernel is checked for them."""
+    """SASS instructions that it brings in, or that it rests on. Its kernel is checked for them."""
     tiles: str
     """The function in its family's `tiles` module that picks its tile shapes."""
     goes_with: str
@@ -171,7 +171,7 @@ _E4M3_CACHE = replace(_SERVING, head_dims=range(16, 257, 16), e4m3_cache=True).p
     "k_descale", "v_descale"
 )
 _MX = replace(_E4M3_CACHE, head_dims=(64, 128, 256), own_v_dim=False).plus("quantize_q")
-_SM90_FP8 = Accepts((64, 128, 256), _WITHOUT_MODS.options, e4m3_cache=True, dtypes=(E4M3,))
+_ALL_E4M3 = replace(_WITHOUT_MODS, head_dims=range(16, 257, 16), e4m3_cache=True, dtypes=(E4M3,))
 _TO_576 = replace(_WITHOUT_MODS, head_dims=range(1, 577))
 _CACHES = ("page_table", ODD_PAGES, "num_splits")
 _WIDE = replace(_TO_576, leaves=_is_narrow).plus("score_mod", "mask_mod")
@@ -202,10 +202,21 @@ _LADDER = (
         chapter=8,
     ),
     Stage(
+        "sm80_fwd_pipelined",
+        file="sm80/fwd_pipelined.py",
+        parent="sm80_fwd_swizzle",
+        idea="a `cp.async` pipeline: one tile loads while another is in use",
+        accepts=_TEACHING,
+        teaches=("LDGSTS",),
+        tiles="teaching",
+        goes_with="sm80_bwd_basic",
+        chapter=8,
+    ),
+    Stage(
         "sm80_fwd",
         file="sm80/fwd.py",
-        parent="sm80_fwd_swizzle",
-        idea="a `cp.async` pipeline, Q kept in registers",
+        parent="sm80_fwd_pipelined",
+        idea="32 rows for each warp: fewer reads of shared memory",
         accepts=_ALL.plus("return_max_logit"),
         teaches=("LDGSTS",),
         tiles="forward",
@@ -219,7 +230,31 @@ _LADDER = (
         parent=None,
         idea="recompute P from LSE; sum_OdO; dS; dQ by fp32 atomics",
         accepts=_TEACHING,
-        teaches=("HMMA.16816", "ADD.F32.FTZ.RN"),
+        teaches=("HMMA.16816", "LDGSTS", "ADD.F32.FTZ.RN"),
+        tiles="teaching",
+        goes_with="sm80_fwd",
+        chapter=9,
+        dq=DQ.SUMMED,
+    ),
+    Stage(
+        "sm80_bwd_transposed",
+        file="sm80/bwd_transposed.py",
+        parent="sm80_bwd_basic",
+        idea="S transposed, so P and dS stay in registers",
+        accepts=_TEACHING,
+        teaches=("LDS.",),
+        tiles="teaching",
+        goes_with="sm80_fwd",
+        chapter=9,
+        dq=DQ.SUMMED,
+    ),
+    Stage(
+        "sm80_bwd_pipelined",
+        file="sm80/bwd_pipelined.py",
+        parent="sm80_bwd_transposed",
+        idea="the next Q and dO load under dQ's GEMM",
+        accepts=_TEACHING,
+        teaches=(),
         tiles="teaching",
         goes_with="sm80_fwd",
         chapter=9,
@@ -228,8 +263,8 @@ _LADDER = (
     Stage(
         "sm80_bwd",
         file="sm80/bwd.py",
-        parent="sm80_bwd_basic",
-        idea="pipelined Q and dO; S transposed, so P and dS stay in registers",
+        parent="sm80_bwd_pipelined",
+        idea="32 keys for each warp, or for a team of two",
         accepts=_ALL.plus("deterministic"),
         teaches=("LDGSTS", "LDS."),
         tiles="backward",
@@ -265,12 +300,23 @@ _LADDER = (
         top=True,
     ),
     Stage(
+        "sm90_fwd_tma",
+        file="sm90/fwd_tma.py",
+        parent="sm80_fwd_pipelined",
+        idea="TMA moves the tiles, and mbarriers track them",
+        accepts=_TEACHING,
+        teaches=("UTMALDG", "UTMASTG"),
+        tiles="teaching",
+        goes_with="sm90_bwd_basic",
+        chapter=10,
+    ),
+    Stage(
         "sm90_fwd_wgmma",
         file="sm90/fwd_wgmma.py",
-        parent="sm80_fwd",
-        idea="TMA loads and WGMMA",
+        parent="sm90_fwd_tma",
+        idea="WGMMA reads its operands from shared memory",
         accepts=_TEACHING,
-        teaches=("UTMALDG", "HGMMA", "UTMASTG"),
+        teaches=("HGMMA",),
         tiles="teaching",
         goes_with="sm90_bwd_basic",
         chapter=10,
@@ -309,10 +355,43 @@ _LADDER = (
         chapter=11,
     ),
     Stage(
+        "sm90_fwd_lazy",
+        file="sm90/fwd_lazy.py",
+        parent="sm90_fwd_overlap",
+        idea="O is rescaled only when a maximum grows by much",
+        accepts=_TEACHING,
+        teaches=(),
+        tiles="teaching",
+        goes_with="sm90_bwd_basic",
+        chapter=11,
+    ),
+    Stage(
+        "sm90_fwd_lpt",
+        file="sm90/fwd_lpt.py",
+        parent="sm90_fwd_lazy",
+        idea="the longest tiles start first",
+        accepts=_TEACHING,
+        teaches=(),
+        tiles="teaching",
+        goes_with="sm90_bwd_basic",
+        chapter=11,
+    ),
+    Stage(
+        "sm90_fwd_persistent",
+        file="sm90/fwd_persistent.py",
+        parent="sm90_fwd_lpt",
+        idea="one CTA stays on each SM",
+        accepts=_TEACHING,
+        teaches=("ATOMG",),
+        tiles="teaching_persistent",
+        goes_with="sm90_bwd_basic",
+        chapter=11,
+    ),
+    Stage(
         "sm90_fwd",
         file="sm90/fwd.py",
-        parent="sm90_fwd_overlap",
-        idea="persistent CTAs, longest tiles first, L2-aware order",
+        parent="sm90_fwd_persistent",
+        idea="every option, on tiles that suit each shape",
         accepts=_ALL.plus("page_table", "return_max_logit"),
         teaches=("ATOMG",),
         tiles="forward",
@@ -328,7 +407,7 @@ _LADDER = (
         file="sm90/fwd_fp8.py",
         parent="sm90_fwd",
         idea="e4m3 WGMMA, and the V transpose it needs",
-        accepts=_SM90_FP8.plus("q_descale", "k_descale", "v_descale"),
+        accepts=_ALL_E4M3.plus(*DESCALES, *MODS, "page_table"),
         teaches=("QGMMA", "E4M3.F32.PACK"),
         tiles="e4m3",
         goes_with="sm90_bwd",
@@ -346,6 +425,19 @@ _LADDER = (
         tiles="serving",
         goes_with="sm90_bwd",
         chapter=15,
+        top=True,
+        serves=True,
+    ),
+    Stage(
+        "sm90_fwd_fp8_serving",
+        file="sm90/fwd_fp8_serving.py",
+        parent="sm90_fwd_serving",
+        idea="the same scheduler under e4m3 WGMMA, for prompts and decodes alike",
+        accepts=_ALL_E4M3.plus(*DESCALES, *_SERVING.options),
+        teaches=("QGMMA", "E4M3.F32.PACK"),
+        tiles="e4m3_serving",
+        goes_with="sm90_bwd",
+        chapter=17,
         top=True,
         serves=True,
     ),
@@ -391,7 +483,7 @@ _LADDER = (
     Stage(
         "sm90_bwd_basic",
         file="sm90/bwd_basic.py",
-        parent="sm80_bwd",
+        parent="sm80_bwd_pipelined",
         idea="the five GEMMs on WGMMA and TMA",
         accepts=_TEACHING,
         teaches=("UTMALDG", "HGMMA"),
@@ -401,10 +493,46 @@ _LADDER = (
         dq=DQ.SUMMED,
     ),
     Stage(
+        "sm90_bwd_specialized",
+        file="sm90/bwd_specialized.py",
+        parent="sm90_bwd_basic",
+        idea="a producer warp",
+        accepts=_TEACHING,
+        teaches=("USETMAXREG",),
+        tiles="backward",
+        goes_with="sm90_fwd",
+        chapter=12,
+        dq=DQ.SUMMED,
+    ),
+    Stage(
+        "sm90_bwd_reduce",
+        file="sm90/bwd_reduce.py",
+        parent="sm90_bwd_specialized",
+        idea="dQ by bulk reduce-add",
+        accepts=_TEACHING,
+        teaches=("UBLKRED",),
+        tiles="backward",
+        goes_with="sm90_fwd",
+        chapter=12,
+        dq=DQ.SUMMED_IN_FOURS,
+    ),
+    Stage(
+        "sm90_bwd_overlap",
+        file="sm90/bwd_overlap.py",
+        parent="sm90_bwd_reduce",
+        idea="dQ put off by a step, so the warpgroups drift apart",
+        accepts=_TEACHING,
+        teaches=("WARPGROUP.DEPBAR.LE gsb0, 0x2",),
+        tiles="backward",
+        goes_with="sm90_fwd",
+        chapter=12,
+        dq=DQ.SUMMED_IN_FOURS,
+    ),
+    Stage(
         "sm90_bwd",
         file="sm90/bwd.py",
-        parent="sm90_bwd_basic",
-        idea="warp specialization; dQ by bulk reduce-add",
+        parent="sm90_bwd_overlap",
+        idea="persistent CTAs, whose spare warps see to dQ's adds",
         accepts=_ALL.plus("deterministic"),
         teaches=("USETMAXREG", "UBLKRED"),
         tiles="backward",

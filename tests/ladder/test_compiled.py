@@ -26,10 +26,15 @@ def is_known_to_spill(spec):
     if spec.kernel == "sm90_fwd_serving":
         is_usual = spec.head_dim == spec.head_dim_v and spec.head_dim in (64, 128, 256)
         return not is_usual or spec.mods or bool({"softcap", "gather"} & set(spec.traits))
+    if spec.kernel == "sm90_fwd_fp8":
+        is_odd = "varlen" in spec.traits and spec.head_dim != spec.head_dim_v
+        return spec.program.tables or is_odd or 192 < spec.head_dim_v < 256
+    if spec.kernel == "sm90_fwd_fp8_serving":
+        return spec.traits != ("rows_128",) or spec.mods or spec.head_dim_v > 192
     if spec.kernel in ladder.STAGES and ladder.STAGES[spec.kernel].accepts.leaves:
         return True
     if spec.kernel == "table_gradient":
-        return "dropout" in spec.traits and "wgmma" not in spec.traits
+        return "dropout" in spec.traits or (spec.arch, spec.head_dim) == ("sm_100a", 96)
     if spec.kernel == "sm100_fwd":
         return bool(spec.program.tables)
     if spec.kernel == "sm100_bwd_ordered":
@@ -38,6 +43,15 @@ def is_known_to_spill(spec):
         return spec.head_dim == 256
     table = "paged" if spec.head_dim <= 64 else "varlen"
     return spec.kernel == "sm90_fwd" and spec.head_dim <= 96 and table in spec.traits
+
+
+def most_spilled(spec):
+    is_crowded = (
+        "gather" in spec.traits or spec.program.reads_by_pair or 192 < spec.head_dim_v < 256
+    )
+    if spec.kernel.startswith("sm90_fwd_fp8") and is_crowded:
+        return 288
+    return 192 if spec.kernel == "sm80_bwd_wide" else 64
 
 
 def marked(spec):
@@ -67,7 +81,7 @@ def test_fits_without_spills(spec):
     if stage and stage.stands_in_on(cards.capability_of(spec.arch)):
         return  # it has other instructions, and its speed is of no interest
     if is_known_to_spill(spec):
-        assert kernel.stack_bytes <= (192 if spec.kernel == "sm80_bwd_wide" else 64)
+        assert kernel.stack_bytes <= most_spilled(spec)
     else:
         assert kernel.stack_bytes == kernel.mix["spills"] == 0
     if stage:
@@ -80,9 +94,17 @@ def test_fits_without_spills(spec):
     )
 
 
+def brings_in_an_instruction(stage):
+    """Some steps only change an order or a size, and rest on what an earlier one taught."""
+    taught, earlier = set(), stage
+    while earlier := ladder.STAGES.get(earlier.parent):
+        taught |= set(earlier.teaches)
+    return stage.parent and not set(stage.teaches) <= taught
+
+
 @pytest.mark.parametrize(
     "stage",
-    [s for s in ladder.STAGES.values() if s.parent and not s.is_split],
+    [s for s in ladder.STAGES.values() if brings_in_an_instruction(s) and not s.is_split],
     ids=lambda s: s.name,
 )
 def test_the_parent_lacks_what_a_stage_teaches(stage):

@@ -1,13 +1,14 @@
-"""sm80_bwd: pipelined Q and dO, and S computed transposed so that P and dS stay in registers.
+"""sm80_bwd: 32 keys for each warp, so fewer reads of shared memory for each MMA.
 
-Computing `S^T = K Q^T` gives each warp its own keys against all the queries. P^T and dS^T are then
-exactly the left operands that dV and dK need, in the registers where they were made. Now it is dQ
-that needs dS the other way round, so it comes last, from shared memory. It uses neither Q nor dO,
-so their next tiles load meanwhile.
+As in `sm80_fwd`, a warp that takes twice the rows gets twice as many MMAs from each block that it
+reads, here of Q and dO.
 
 The cost: dK and dV fill a thread's registers. Above dim 64 two warps share the same keys as a
 *team*. Each computes S and dP for half of the queries, and sums half of the columns of dK and dV,
 so within a team P and dS do pass through shared memory.
+
+As a top stage it also takes the options, and splits key tiles that are too few to fill the card
+(`features.split_q`).
 """
 
 from dataclasses import dataclass

@@ -1,14 +1,14 @@
-"""sm80_fwd: a `cp.async` pipeline, and Q kept in registers.
+"""sm80_fwd: fewer reads of shared memory for each MMA.
 
-`cp.async` copies to shared memory in the background. K and V are needed at different times, so
-each can load while the other is in use, and one buffer for each is enough:
+Every operand of a warp MMA passes through registers, and reading it takes about as long as the MMA.
+So a warp takes 32 rows of Q where its parent's took 16, and each block of K and V that it reads
+then feeds twice as many MMAs (`tiles.forward`). Q is the same in every step, so where registers
+allow it is read only once.
 
-    tensor cores    | S = Q K^T |   softmax, O += P V   | S = Q K^T |
-    cp.async        |     V     |      the next K       |     V     |
+The cost: O alone takes up to half of a thread's registers, so a step has fewer keys.
 
-Q is the same in every step, so where registers allow it is read from shared memory only once.
-
-The cost: a copy has only half a step in which to land. Other CTAs on the SM cover the rest.
+As a top stage it also takes the options, and the later tricks that suit any card: conditional
+rescaling (`sm90_fwd_lazy`) and the longest tiles first (`sm90_fwd_lpt`).
 """
 
 import cutlass

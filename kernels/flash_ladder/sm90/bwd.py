@@ -1,15 +1,9 @@
-"""sm90_bwd: warp specialization, and dQ by bulk reduce-add.
+"""sm90_bwd: persistent CTAs, whose spare warps see to dQ's adds.
 
-A producer warp loads, two consumer warpgroups compute, and a dQ reduce warp for each has TMA add
-its part of dQ to global memory. CTAs are persistent, as in `sm90_fwd`, and walk the queries in an
-order that suits L2 (`features.gqa_order`).
-
-dQ needs dS from both warpgroups, and waiting for it would hold them in step. So dQ is put off by a
-step, and by then the other's dS has long arrived. The two drift apart by themselves, with no
-ping-pong barrier:
-
-    warpgroup 0    | S  dP | P, dS | dQ' dV  dK | send dQ' | S  dP |          ' = the step before
-    warpgroup 1            | S  dP | P, dS      | dQ' dV  dK | send dQ' |
+The step is its parent's, but CTAs stay, as in `sm90_fwd_persistent`. What a step needs to know
+then comes from the producer (`notices`), and a dQ reduce warp for each warpgroup starts its adds.
+That frees the consumers' registers for the options. The queries go in an order that suits L2
+(`features.gqa_order`).
 
 The cost: dQ's adds land in any order, so its last bit can differ from run to run. And registers are
 full: there are none for dims above 128, for mods at dim 64, or for keeping a softcap's or a

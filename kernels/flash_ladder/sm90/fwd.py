@@ -1,12 +1,7 @@
-"""sm90_fwd: persistent CTAs, longest tiles first, in an order that suits L2.
+"""sm90_fwd: the same loop for every option, on tiles that suit each shape.
 
-One CTA stays on each SM and takes one work tile after another. Barriers are set up once, and the
-channels never drain: while the consumers finish one tile, the producer is already loading the next.
-That matters most for short sequences, where starting and finishing are much of a tile's time.
-
-The cost: the hardware no longer deals out the work, so the kernel needs a tile scheduler.
-`LptScheduler` fixes the order and `PersistentScheduler` shares it out. Each channel's numbering
-runs on across work tiles: `t` counts Q tiles and `n` counts key tiles.
+Its parent has one shape of tile for each head dim. Here `tiles.forward` also looks at the options
+and the lengths, and keeps Q in registers where they allow.
 
 The loop is the same for every option. It asks the work tile where its rows lie (`varlen`,
 `pack_gqa`, `paged_kv`) and for its block range (`features.block_sparse`). Softmax applies the

@@ -5,8 +5,8 @@ free slots allow. The consumers only compute, and nothing but the slots ties one
 
 The cost: registers are dealt to whole warpgroups, so the producer brings three idle warps.
 `setmaxnreg` hands most of that warpgroup's registers to the consumers. By itself this step gains
-nothing, and at dim 64 it loses, since its parent is small enough for two CTAs on each SM. It makes
-the next steps possible.
+nothing, and it loses where its parent is small enough for two CTAs on each SM. It makes the next
+steps possible.
 
     barrier          who arrives                who waits        what becomes safe
     Q, K, V full     the producer, then TMA     the consumers    reading the tile

@@ -1,12 +1,11 @@
-"""sm90_fwd_wgmma: TMA loads and WGMMA.
+"""sm90_fwd_wgmma: WGMMA multiplies the tiles where they lie in shared memory.
 
-On Hopper, threads neither copy tiles nor feed them to the tensor cores. One thread asks TMA for a
-tile; four warps ask WGMMA to multiply tiles where they lie in shared memory. Both are
-asynchronous, so the loop is made of requests and waits.
+Threads no longer feed the tensor cores. Four warps ask for a whole GEMM together, and its operands
+are read once for them all, with no `ldmatrix`. WGMMA is asynchronous, as TMA is, so the loop is now
+made of requests and waits.
 
-The cost: the first warp asks for the next K and V between its own GEMMs, and must wait there for
-the slowest warp to free a slot. That holds the warpgroups in step, so they tend to want the
-tensor cores together, and to leave them idle together.
+The cost: the first warp still loads, and its wait for a free slot holds the warpgroups in step. So
+they tend to want the tensor cores together, and to leave them idle together.
 """
 
 import cutlass

@@ -88,9 +88,12 @@ def with_siblings(spec: Spec) -> list[Spec]:
             for packing, height in itertools.product(packings, heights or [None])
         )
         return [spec, *(replace(spec, traits=each) for each in traits)]
-    if not stage or stage.dq not in _TWINS or spec.program.blocks:
+    if stage and stage.serves and spec.dtype == ladder.E4M3:  # prompts and decodes
+        return [spec, replace(spec, traits=ordered({*spec.traits} ^ {"rows_128"}))]
+    if not stage or stage.is_teaching or stage.dq not in _TWINS or spec.program.blocks:
         return [spec]
-    twin = next(each for each in ladder.STAGES.values() if each.dq is _TWINS[stage.dq])
+    takers = (each for each in ladder.STAGES.values() if not each.is_teaching)
+    twin = next(each for each in takers if each.dq is _TWINS[stage.dq])
     traits_of_twin = ordered({*spec.traits} ^ {"in_order"})
     helper = replace(spec, kernel=sources.PREPROCESS, mods="")
     varlen = "varlen" in spec.traits

@@ -59,7 +59,7 @@ def test_the_summary_takes_the_best_peer_of_each_headline_case():
     summary = bench.Summary.of(
         ladder.STAGES["sm90_fwd"],
         {
-            "dense-a": {"sm90_fwd": 100, "fa4": 200, "cudnn": 50, "sm90_fwd_overlap": 80},
+            "dense-a": {"sm90_fwd": 100, "fa4": 200, "cudnn": 50, "sm90_fwd_persistent": 80},
             "gqa-b": {"sm90_fwd": 400, "fa4": 10, "cudnn": 50},
             "window-c": {"sm90_fwd": 1, "fa4": 1000},
         },

@@ -30,13 +30,14 @@ from flash_ladder.tools.workload import Inputs, Workload
 
 def _sm80() -> Iterator[Claim]:
     """Two steps each, so that every buffer is used again."""
-    for stage in ("sm80_fwd_tiled", "sm80_fwd_swizzle"):
+    for stage in ("sm80_fwd_tiled", "sm80_fwd_swizzle", "sm80_fwd_pipelined"):
         yield races(stage, problem(60, 100, **CAUSAL))
     forward = races("sm80_fwd", problem(20, 100, 32, **CAUSAL))
     yield forward
     yield forward.broken("no barrier after the loads", changes.NO_BARRIER_AFTER_LOADS, UNSAFE)
     without: dict[str, Any] = {"remark": "dQ's atomics left out", "change": changes.NO_ATOMICS}
-    yield races("sm80_bwd_basic", problem(100, 60, **CAUSAL, align="top_left"), **without)
+    for stage in ("sm80_bwd_basic", "sm80_bwd_transposed", "sm80_bwd_pipelined"):
+        yield races(stage, problem(100, 60, **CAUSAL, align="top_left"), **without)
     yield races("sm80_bwd", problem(50, 40, 32, **CAUSAL), **without)
     yield races("sm80_bwd_split", problem(20, 100, 32, **CAUSAL), "the dQ kernel")
     for gradient in Gradient:
@@ -76,8 +77,11 @@ def _two_tiles(stage: ladder.Stage, options: dict[str, Any]) -> Workload:
     """A problem that has those options, and on which the verifier can prove a right kernel.
 
     It fails on a causal row that sees all of 32 keys, so the teaching stages get 31. It refuses
-    that ragged end in `sm80_fwd`, which gets a window to cut the row on the left.
+    that ragged end once `cp.async` loads it. So `sm80_fwd` gets a window to cut the row on the
+    left, and its parent, which takes no window, gets no mask.
     """
+    if "window" not in stage.accepts.options and "LDGSTS" in stage.teaches:
+        return problem(4, 32, **options | {"causal": False})
     if "window" not in stage.accepts.options:
         return problem(3, 31, **options)
     if options.get("causal") or "window" in options:
@@ -86,7 +90,7 @@ def _two_tiles(stage: ladder.Stage, options: dict[str, Any]) -> Workload:
 
 
 def _sm80_values() -> Iterator[Claim]:
-    for name in ("sm80_fwd_tiled", "sm80_fwd_swizzle", "sm80_fwd"):
+    for name in ("sm80_fwd_tiled", "sm80_fwd_swizzle", "sm80_fwd_pipelined", "sm80_fwd"):
         found = sm80_forward_values(ladder.STAGES[name], torch.bfloat16, **CAUSAL)
         yield replace(found[0], quick=name == "sm80_fwd")
         yield from found[1:]
