@@ -25,6 +25,8 @@ Peers = Callable[[Workload, Inputs, bool], dict[str, Contender]]
 """Such as `peers.contenders`."""
 INVARIANT = ", batch_invariant"
 """Follows a stage's name, for its rate with that option."""
+FA3_E4M3 = "fa3, e4m3"
+"""FlashAttention-3 on the e4m3 data themselves. The peers proper get them in 16 bits."""
 
 
 def measure(workload: Workload, stages: Sequence[ladder.Stage], seed: int = 0) -> dict[str, float]:
@@ -51,6 +53,8 @@ def entrants(
     if grid.group_of(workload.name) == "serve":
         invariant = replace(inputs, options=inputs.options | {"batch_invariant": True})
         everyone |= {stage.name + INVARIANT: contender(stage, invariant) for stage in stages}
+    if inputs.q.itemsize == 1 and (theirs := fa3.contender(peers.unpaged(inputs))):
+        everyone[FA3_E4M3] = theirs
     if workload.e4m3:
         workload, inputs = workload.widened(inputs)
         parents = {ladder.STAGES[stage.parent] for stage in stages if stage.parent}
@@ -63,7 +67,7 @@ def comparable(
 ) -> dict[str, Contender]:
     """Those whose results must agree."""
     coarser = {stage.name for stage in stages if stage.rounds_P_to_e4m3}  # parity checks these
-    return {name: each for name, each in everyone.items() if name not in coarser}
+    return {name: each for name, each in everyone.items() if name not in {*coarser, FA3_E4M3}}
 
 
 def attend_with(stage: ladder.Stage, options: dict[str, Any]) -> Callable[..., Tensor]:
@@ -182,7 +186,7 @@ def save(folder: Path, stages: Sequence[ladder.Stage], by_case: dict[str, Rates]
 
 def _record(stage: ladder.Stage, by_case: dict[str, Rates]) -> results.Record:
     """A stage's figures, with those of its parent and its peers from the same run."""
-    kept = {stage.name, stage.name + INVARIANT, stage.parent, *peers.ALL_NAMES}
+    kept = {stage.name, stage.name + INVARIANT, stage.parent, FA3_E4M3, *peers.ALL_NAMES}
     tflops = {
         case: {name: float(f"{rate:.4g}") for name, rate in rates.items() if name in kept}
         for case, rates in by_case.items()

@@ -6,12 +6,13 @@ import importlib.util
 
 import torch
 
+from flash_ladder.abi import DESCALES
 from flash_ladder.tools.timing import Contender
 from flash_ladder.tools.workload import Inputs
 
 _MODULES = ("flash_attn_interface", "fa3_fwd_interface")  # its own, and the `fa3-fwd` package's
 _PACKED = {"cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"}
-_IN_EVERY_BUILD = {"causal", "softcap", "seqused_k", *_PACKED}
+_IN_EVERY_BUILD = {"causal", "softcap", "seqused_k", *_PACKED, *DESCALES}
 
 
 def module_name() -> str | None:

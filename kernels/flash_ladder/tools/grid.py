@@ -202,6 +202,26 @@ _WIDE = (
     Workload("sparse-top-2048", 1, 2048, 16384, 128, 1, 576, 512, latent=True, top_k=2048),
 )
 
+
+def _all_e4m3(group: str, case: Workload) -> Workload:
+    return _variant(group, case, dtype=torch.float8_e4m3fn, e4m3=True)
+
+
+_ALL_E4M3 = (
+    *(
+        _all_e4m3("e4m3", _DENSE[dim, mask, TOKENS])
+        for dim, mask in itertools.product((128, 256), ("full", "causal"))
+    ),
+    _all_e4m3("e4m3", _DENSE[64, "full", 4096]),
+    _all_e4m3("e4m3", _case("", 2, (8192, 8192), (32, 32), 96, "causal")),
+    *(_all_e4m3("decode_all_e4m3", case) for case in _DECODE),
+    *(
+        _all_e4m3("serve_e4m3", case)
+        for case in _SERVED
+        if case.name.endswith(("chat-page16", "prefill-page16"))
+    ),
+)
+
 GRID = (
     *_DENSE.values(),
     _case("gqa", 2, (8192, 8192), (32, 8), 128, "causal"),
@@ -219,10 +239,7 @@ GRID = (
         mods=modded.documents,
         documents=_documents(TOKENS),
     ),
-    *(
-        _variant("e4m3", _DENSE[dim, mask, TOKENS], dtype=torch.float8_e4m3fn, e4m3=True)
-        for dim, mask in itertools.product((128, 256), ("full", "causal"))
-    ),
+    *_ALL_E4M3,
     *(_variant("decode_e4m3", case, e4m3=True) for case in _DECODE),
     *_OPTIONS,
     *_WIDE,
@@ -243,6 +260,8 @@ def groups_for(stage: ladder.Stage) -> tuple[str, ...]:
         return ("sparse",)
     if stage.accepts.leaves:
         return ("latent_e4m3",) if stage.accepts.e4m3_cache else ("wide",)
+    if stage.serves and ladder.E4M3 in stage.accepts.dtypes:
+        return ("decode_all_e4m3",)
     if stage.serves:
         return ("decode_e4m3",) if stage.accepts.e4m3_cache else ("decode",)
     if stage.dq is ladder.DQ.SUMMED_IN_ORDER:
@@ -260,7 +279,7 @@ def is_timed_on(stage: ladder.Stage, case: Workload) -> bool:
         return False
     if group_of(case.name) == "options" and not stage.top:
         return False
-    if group_of(case.name) == "serve":
+    if group_of(case.name) in ("serve", "serve_e4m3", "decode_all_e4m3"):
         return stage.serves and case.accepted_by(stage)
     gives_same_bits = group_of(case.name) == "same_bits" and stage.splits_queries
     if is_model(case) and not (stage.top or gives_same_bits):

@@ -53,7 +53,7 @@ def makers(workload: Workload, inputs: Inputs, backward: bool) -> dict[str, Make
 
     if workload.mods and "bias" not in inputs.options:
         return {"flex": flex}
-    inputs = _unpaged(inputs)
+    inputs = unpaged(inputs)
     if workload.latent:
         return {} if backward else {"fa3": functools.partial(fa3.contender, inputs, latent=True)}
     if "bias" in inputs.options:
@@ -123,7 +123,7 @@ def _for_sdpa(workload: Workload, inputs: Inputs) -> Inputs | None:
     return replace(inputs, k=k, v=v, options=options) if is_plain else None
 
 
-def _unpaged(inputs: Inputs) -> Inputs:
+def unpaged(inputs: Inputs) -> Inputs:
     """The peers get a cache's pages gathered beforehand, for free."""
     options = dict(inputs.options)
     if (table := options.pop("page_table", None)) is None:
