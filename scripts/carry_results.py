@@ -46,6 +46,7 @@ FILES = (
     "sweeps.json",
     "reports.json",
     results.PROOFS,
+    results.BREAKS,
 )
 
 Digests = dict[str, str]
@@ -56,6 +57,8 @@ def cases_of(file: str, record: results.Record) -> list[str] | None:
     """The benchmark's cases that a record rests on, or None for the parity suite's."""
     if file == results.PARITY:
         return None
+    if file == results.BREAKS:
+        return [results.BREAKS]
     if "tflops" in record:
         return list(record["tflops"])
     return [case.name for case in grid.GRID if not case.mods and "dropout" not in case.options]
@@ -63,6 +66,8 @@ def cases_of(file: str, record: results.Record) -> list[str] | None:
 
 def digests(name: str, arch: str | None, timed: list[str] | None) -> Digests:
     """Of a stage's libraries for that card, or with no card of its proofs' inputs."""
+    if timed == [results.BREAKS]:
+        return _of_breaks(name)
     with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("spawn")) as pool:
         if arch is None:
             from flash_ladder.tools.proofs.claims import CLAIMS
@@ -95,6 +100,23 @@ def _of_claim(name: str) -> str:
     with claim.change():
         baked = baking.bake(claim.launch())
     return hashlib.sha256(repr((baked.ptx, baked.description)).encode()).hexdigest()
+
+
+def _of_breaks(stage: str) -> Digests:
+    from flash_ladder.sm100.tmem_map import OverlapError
+    from flash_ladder.tools.proofs import breaks
+
+    def checked(broken: breaks.Break) -> object:
+        try:
+            baked = broken.claim.bake()
+        except OverlapError as error:
+            return error
+        return broken.edit(baked.ptx), baked.description
+
+    return {
+        each.about: hashlib.sha256(repr(checked(each)).encode()).hexdigest()
+        for each in breaks.of(stage)
+    }
 
 
 def at(source: Path, name: str, arch: str | None, timed: list[str] | None) -> tuple[str, Digests]:
