@@ -1,5 +1,6 @@
 """Write the docs' tables about the stages, from the registry and from walkthroughs/results/."""
 
+import json
 from collections import Counter
 from pathlib import Path
 
@@ -7,7 +8,7 @@ from flash_ladder import cards, ladder
 from flash_ladder.ladder import Stage
 from flash_ladder.sm100 import tmem_map
 from flash_ladder.tools import cases, grid, peers, results
-from flash_ladder.tools.bench import INVARIANT, Summary, best_peer, file_of, ratio
+from flash_ladder.tools.bench import FA3_E4M3, INVARIANT, Summary, best_peer, file_of, ratio
 from flash_ladder.tools.results import Record
 from flash_ladder.tools.speeds import RESULTS, card, headline, in_words, own_speeds, staleness
 from markdown_tables import rewrite, table
@@ -15,6 +16,10 @@ from markdown_tables import rewrite, table
 ROOT = Path(__file__).parent.parent
 _MANUAL = ("api", "benchmarks", "blackwell", "proofs")
 PAGES = [ROOT / "README.md", *(ROOT / f"walkthroughs/manual/{n}.md" for n in _MANUAL)]
+LADDER_CASES = {
+    64: "dense-b4-q4096-k4096-h32x32-d64-causal",
+    128: "dense-b4-q4096-k4096-h16x16-d128-causal",
+}
 _TRAINING = ("dense", "gqa", "window", "varlen")
 
 
@@ -206,8 +211,43 @@ def serving() -> str:
     return table(heads, rows)
 
 
+def steps() -> str:
+    """Each step's speed, and its ratio to its parent's, on one problem for each head dim."""
+    rows = []
+    for stage, record in recorded(results.SPEED).items():
+        if grid.groups_for(stage) == grid.HEADLINE_GROUPS:
+            cells: list[str] = []
+            for rates in (record["tflops"][case] for case in LADDER_CASES.values()):
+                gain = rates[stage.name] / rates[stage.parent] if stage.parent in rates else None
+                cells += [f"{rates[stage.name]:.0f}", ratio(gain)]
+            rows.append([label(stage, record), *cells])
+    return table(["Stage", *(h for dim in LADDER_CASES for h in (f"Dim {dim}", "To parent"))], rows)
+
+
 def e4m3() -> str:
-    return by_case(("e4m3",), "sm90_fwd_fp8", "sm90_fwd")
+    """Microseconds, since some of these cases are bound by memory."""
+    rows = []
+    for stage, record in recorded(results.SPEED).items():
+        for case, rates in record["tflops"].items() if ladder.E4M3 in stage.accepts.dtypes else ():
+            ours, flops = rates[stage.name], grid.named(case).flops()
+            gains = (ratio(ours / rates[n]) for n in (FA3_E4M3, stage.parent, best_peer(rates)))
+            times = f"{flops / ours / 1e6:,.0f}", f"{ours:.0f}"
+            rows.append([f"`{case}`", label(stage, record), *times, *gains])
+    gains_over = "To FA3 in e4m3", "To its parent, in bf16", "To the best peer, in bf16"
+    return table(["Case", "Stage", "µs", "TFLOP/s", *gains_over], rows)
+
+
+def quantize() -> str:
+    record = json.loads((RESULTS / "quantize.json").read_bytes())
+    rows = []
+    for call in record["calls"]:
+        ms, shape = call["ms"], ", ".join(f"{size:,}" for size in call["shape"])
+        alone = (f"{1e3 * ms[f'quantize, {way}']:.0f}" for way in ("plain", "both"))
+        whole = (ratio(ms["sm90_fwd"] / ms[f"whole path, {way}"]) for way in ("plain", "both"))
+        rows.append([f"({shape})", "causal" if call["causal"] else "full", *alone, *whole])
+    where = f"Batch, seqlen, heads, KV heads, dim; on {card(record)}"
+    heads = "`quantize`, µs", "with both options", "Whole path, to `sm90_fwd`", "with both options"
+    return table([where, "Mask", *heads], rows)
 
 
 def options() -> str:
@@ -294,11 +334,16 @@ def costs() -> str:
 def transformers() -> str:
     ((stage, record),) = recorded("transformers.json").items()
     rows = (
-        [case, *(each[what][who] for what in ("ms", "peak_mib") for who in ("ours", "sdpa"))]
+        [
+            case,
+            *(each[what][who] for what in ("ms", "peak_mib") for who in ("ours", "sdpa")),
+            f"{each['time_ratio'] - 1:+.0%}",
+        ]
         for case, each in record["cases"].items()
     )
     where = f"On {card(record)}{staleness(stage, record)}"
-    return table([where, "Ours, ms", "SDPA, ms", "Ours, peak MiB", "SDPA, peak MiB"], rows)
+    heads = "Ours, ms", "SDPA, ms", "Ours, peak MiB", "SDPA, peak MiB", "Our time, round by round"
+    return table([where, *heads], rows)
 
 
 def training() -> str:
@@ -382,7 +427,9 @@ MAKERS = (
     mods,
     decode,
     serving,
+    steps,
     e4m3,
+    quantize,
     options,
     wide,
     machines,

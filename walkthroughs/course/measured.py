@@ -60,15 +60,17 @@ def gains(stage: str) -> Text:
     return replace(table(header, rows, caption), quoted=True)
 
 
-def by_dim(*stages: str) -> Text:
+def by_dim(*stages: str, mask: str = "full") -> Text:
     """The recorded speeds on one problem for each head dim, which a mean would blur together."""
     records = {stage: recorded(results.SPEED, stage) for stage in stages}
+    cases = [case.replace("full", mask) for case in _CASE_BY_DIM.values()]
     rows = (
-        [heading(stage, record), *(f"{tflops(stage, c):.0f}" for c in _CASE_BY_DIM.values())]
+        [heading(stage, record), *(f"{tflops(stage, case):.0f}" for case in cases)]
         for stage, record in records.items()
     )
     cards = " and ".join(sorted(set(map(card, records.values()))))
-    caption = f"*TFLOP/s, recorded on an {cards}, at 4,096 tokens with no mask.*"
+    masked = "no mask" if mask == "full" else f"a {mask} mask"
+    caption = f"*TFLOP/s, recorded on an {cards}, at 4,096 tokens with {masked}.*"
     header = ["Stage", *(f"Dim {dim}" for dim in _CASE_BY_DIM)]
     return replace(table(header, rows, caption), quoted=True)
 

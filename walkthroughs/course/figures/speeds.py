@@ -1,7 +1,6 @@
 """The recorded speeds: the ladder beside its peers, case by case, and under a roofline."""
 
 from collections.abc import Mapping, Sequence
-from statistics import geometric_mean
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,46 +10,42 @@ from flash_ladder.ladder import Stage
 from flash_ladder.tools import grid, peers, results
 from flash_ladder.tools.results import Record
 from flash_ladder.tools.speeds import card, staleness
-from stage_tables import recorded
+from stage_tables import LADDER_CASES, recorded
 
 # An H100's published peaks: dense 16-bit FLOPs, and bytes of its memory, each second.
 PEAK_FLOPS, PEAK_BYTES = 989e12, 3.35e12
 
 
 def ladder() -> Picture:
-    """Every stage for training that has been timed, on the cases that all of them take."""
+    """Every stage for training that has been timed, on one problem for each head dim."""
     timed = recorded(results.SPEED).items()
     records = {s: record for s, record in timed if grid.groups_for(s) == grid.HEADLINE_GROUPS}
-    shared = set.intersection(*(set(record["tflops"]) for record in records.values()))
-    cases = sorted(filter(grid.is_headline, shared))
-    figure, axes = panels(3.5, columns=2, sharex=True)
-    for ax, backward in zip(axes, (False, True), strict=True):
-        _bars(ax, {s: r for s, r in records.items() if s.is_backward == backward}, cases)
-        ax.set(title="Backward" if backward else "Forward", xlabel="TFLOP/s")
+    figure, axes = panels(7.5, 2, columns=2, sharex=True, sharey="row")
+    for row, backward in zip(axes, (False, True), strict=True):
+        its = {s: record for s, record in records.items() if s.is_backward == backward}
+        for ax, dim in zip(row, LADDER_CASES, strict=True):
+            _bars(ax, its, LADDER_CASES[dim])
+            ax.set(title=f"{'Backward' if backward else 'Forward'}, dim {dim}")
+        row[0].invert_yaxis()
     cards = " and ".join(sorted({card(record) for record in records.values()}))
-    method = f"bf16, geometric means over only the {len(cases)} cases that every stage takes"
-    figure.supxlabel(f"Recorded on an {cards}: {method}. SM80 stages as Hopper builds.", size=8)
+    method = "bf16, 4 causal sequences of 4,096 tokens. SM80 stages as Hopper builds"
+    figure.supxlabel(f"TFLOP/s, recorded on an {cards}: {method}.", size=8)
     return Picture.of(figure, "The speed of each stage, beside FlashAttention and cuDNN")
 
 
-def _bars(ax: Axes, records: dict[Stage, Record], cases: list[str]) -> None:
-    def mean(record: Record, name: str) -> float:
-        return geometric_mean(record["tflops"][case][name] for case in cases)
-
+def _bars(ax: Axes, records: dict[Stage, Record], case: str) -> None:
     bars = [
         (
             stage.name + staleness(stage, record),
-            mean(record, stage.name),
+            record["tflops"][case][stage.name],
             BLUE if stage.top else SKY,
         )
         for stage, record in records.items()
     ]
-    last = list(records.values())[-1]
-    timed = [peer for peer in reversed(peers.NAMES) if peer in last["tflops"][cases[0]]]
-    bars += [(peers.NAMES[peer], mean(last, peer), "#aaaaaa") for peer in timed]
+    rates = list(records.values())[-1]["tflops"][case]
+    bars += [(peers.NAMES[p], rates[p], "#aaaaaa") for p in reversed(peers.NAMES) if p in rates]
     names, speeds, colours = zip(*bars, strict=True)
     ax.bar_label(ax.barh(names, speeds, color=colours), fmt="%.0f", padding=2, size=8)
-    ax.invert_yaxis()
     ax.margins(x=0.12)
     ax.tick_params(axis="y", length=0)
 
