@@ -49,7 +49,7 @@ def _route(
     module: torch.nn.Module, q: Tensor, k: Tensor, mask: Tensor | None, extras: dict[str, Any]
 ) -> Route:
     """Return the layer's route, which keeps the batch's shape if there is a `position_bias`."""
-    shape, in_place = (*q.shape[:2], k.shape[1]), extras.get("position_bias") is not None
+    shape, in_place = (q.shape[0], q.shape[1], k.shape[1]), extras.get("position_bias") is not None
     if isinstance(mask, LazyMask) and mask.stored is None and mask.prepared.pattern.shape == shape:
         return _prepared_route(_with_news(mask.prepared, extras), module, in_place)
     given, is_cross = running.packing_among(extras), _is_cross_attention(module)
