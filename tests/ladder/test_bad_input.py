@@ -97,7 +97,11 @@ def in_e4m3(**changes):
         ),
         (paged(seqused_k=ints(2) + 33, check_tables=True), ValueError, r"seqused_k\[0\] = 33"),
         ({"k": tensor(dtype=E4M3)}, UnsupportedError, "quantize both or neither"),
-        (all_three(2, 8, 4, 72, dtype=E4M3), UnsupportedError, "^sm90_fwd_fp8.* head dim 72"),
+        (
+            all_three(2, 8, 4, 72, dtype=E4M3),
+            UnsupportedError,
+            "^sm90_fwd_fp8_serving .* head dim 72",
+        ),
         (all_three(dtype=E4M3) | {"stage": "sm90_fwd"}, UnsupportedError, "Use sm90_fwd_fp8"),
         ({"q": tensor(dtype=E4M3)}, TypeError, "k is torch.bfloat16 but q is"),
         ({"q_descale": 2.0}, UnsupportedError, "does not take q_descale"),
