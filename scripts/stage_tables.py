@@ -16,10 +16,7 @@ from markdown_tables import rewrite, table
 ROOT = Path(__file__).parent.parent
 _MANUAL = ("api", "benchmarks", "blackwell", "proofs")
 PAGES = [ROOT / "README.md", *(ROOT / f"walkthroughs/manual/{n}.md" for n in _MANUAL)]
-LADDER_CASES = {
-    64: "dense-b4-q4096-k4096-h32x32-d64-causal",
-    128: "dense-b4-q4096-k4096-h16x16-d128-causal",
-}
+LADDER_CASES = grid.one_for_each_dim("causal")
 _TRAINING = ("dense", "gqa", "window", "varlen")
 
 

@@ -27,10 +27,6 @@ COUNTERS = {
     "stall_barrier": "Warps stalled on barriers",
 }
 DECODING_COUNTERS = {"memory_percent": "Memory bandwidth used, %", **COUNTERS}
-_CASE_BY_DIM = {
-    64: "dense-b4-q4096-k4096-h32x32-d64-full",
-    128: "dense-b4-q4096-k4096-h16x16-d128-full",
-}
 
 
 def recorded(file: str, stage: str) -> Record:
@@ -52,7 +48,7 @@ def gains(stage: str) -> Text:
     """The recorded speed over the parent's, at 4,096 tokens with no mask, for two head dims."""
     found, record = ladder.find(stage), recorded(results.SPEED, stage)
     rows = []
-    for dim, case in _CASE_BY_DIM.items():
+    for dim, case in grid.one_for_each_dim("full").items():
         rates = record["tflops"][case]
         rows.append([dim, ratio(rates[stage] / rates[found.parent])])
     header = ["Dim", f"`{stage}` to `{found.parent}`{staleness(found, record)}"]
@@ -63,15 +59,15 @@ def gains(stage: str) -> Text:
 def by_dim(*stages: str, mask: str = "full") -> Text:
     """The recorded speeds on one problem for each head dim, which a mean would blur together."""
     records = {stage: recorded(results.SPEED, stage) for stage in stages}
-    cases = [case.replace("full", mask) for case in _CASE_BY_DIM.values()]
+    cases = grid.one_for_each_dim(mask)
     rows = (
-        [heading(stage, record), *(f"{tflops(stage, case):.0f}" for case in cases)]
+        [heading(stage, record), *(f"{tflops(stage, case):.0f}" for case in cases.values())]
         for stage, record in records.items()
     )
     cards = " and ".join(sorted(set(map(card, records.values()))))
     masked = "no mask" if mask == "full" else f"a {mask} mask"
     caption = f"*TFLOP/s, recorded on an {cards}, at 4,096 tokens with {masked}.*"
-    header = ["Stage", *(f"Dim {dim}" for dim in _CASE_BY_DIM)]
+    header = ["Stage", *(f"Dim {dim}" for dim in cases)]
     return replace(table(header, rows, caption), quoted=True)
 
 

@@ -291,6 +291,14 @@ def first_for(stage: ladder.Stage) -> Workload:
     return next(case for case in GRID if group_of(case.name) in groups_for(stage))
 
 
+def one_for_each_dim(mask: str) -> dict[int, str]:
+    """The cases that a step is compared with its parent on, by head dim."""
+    return {
+        64: f"dense-b4-q4096-k4096-h32x32-d64-{mask}",
+        128: f"dense-b4-q4096-k4096-h16x16-d128-{mask}",
+    }
+
+
 def is_headline(name: str) -> bool:
     return group_of(name) in HEADLINE_GROUPS
 
