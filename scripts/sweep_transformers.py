@@ -30,6 +30,7 @@ from torch import Tensor
 
 import flash_oracle
 import markdown_tables
+import model_hints
 import tiny_models
 from flash_ladder import UnsupportedError, api, huggingface
 
@@ -68,7 +69,6 @@ def sweep(model_type: str, device: str = "cpu") -> Result:
     if result.verdict != "differs":
         return result
     # A model with no norms, such as MobileBERT, magnifies fp32 rounding. A fault stays in float64.
-    inputs = {name: x.double() if x.is_floating_point() else x for name, x in inputs.items()}
     precise = _compare(eager.double(), inputs, device)
     is_rounding = (
         precise.verdict == "matches" and precise.scenarios.keys() == result.scenarios.keys()
@@ -143,6 +143,14 @@ def _first_that_runs(model_type: str) -> tuple[Any, dict[str, Tensor]] | None:
 
 def _scenarios(eager: Any, inputs: dict[str, Tensor]) -> Iterator[tuple[str, Run, Run]]:
     """Yield each scenario's name, what the model runs, and what eager attention runs for it."""
+    yield from _scenarios_of(eager, inputs)
+    if with_images := model_hints.WITH_IMAGES.get(eager.config.model_type):
+        for name, run, reference in _scenarios_of(eager, with_images(eager.config)):
+            yield f"images, {name}", run, reference
+
+
+def _scenarios_of(eager: Any, inputs: dict[str, Tensor]) -> Iterator[tuple[str, Run, Run]]:
+    inputs = {name: x.to(eager.dtype) if x.is_floating_point() else x for name, x in inputs.items()}
     takes = inspect.signature(eager.forward).parameters
     runs: dict[str, Run] = {}
     for side, padded in _paddings(inputs, "attention_mask" in takes):

@@ -13,7 +13,8 @@ import torch
 import transformers
 from torch import Tensor
 
-BATCH, TOKENS, VOCABULARY = 2, 12, 256
+from model_hints import BATCH, FIELDS, INPUTS, TOKENS, VOCABULARY
+
 MOST_PARAMETERS = 30_000_000
 _HEADS = ("CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "IMAGE_TEXT_TO_TEXT")
 
@@ -30,6 +31,9 @@ _SIZES = {
     r"(n|num|topk)_group": 1,
     r"(mamba|ssm)_(d_state|state_size|chunk_size)|.*hash.*vocab": 16,
     r"sliding_window(_size)?|local_attention|attention_chunk_size|attention_window_size": 6,
+    # Fewer than the tokens, or sparse attention would see them all.
+    r"index_topk|indexer_budget": 4,
+    r"index_(topk_blocks|block_size|kpool|num_(local|sink)_tokens)|indexer_compress_ratio": 2,
     r"max_position_embeddings|n_positions": 512,
     r"max_source_positions": 32,
 }
@@ -152,7 +156,7 @@ def _shrunk(config: Any, narrow: Any, deep: bool) -> dict[str, Any]:
         shrunk["image_size"] = min(side, max(4 * patch, 64))
     if "num_kv_shared_layers" in fields and not deep:  # off by default, but on in checkpoints
         shrunk["num_kv_shared_layers"] = 2
-    return shrunk
+    return shrunk | copy.deepcopy(FIELDS.get(config.model_type, {}))
 
 
 @torch.no_grad()
@@ -169,6 +173,8 @@ def _randomize(model: torch.nn.Module) -> None:
 
 def _inputs(model: Any) -> Iterator[dict[str, Tensor]]:
     """Yield the model's text with each other input that it takes, then each of them alone."""
+    if known := INPUTS.get(model.config.model_type):
+        yield known(model.config)
     takes = inspect.signature(model.forward).parameters
     text = {"input_ids": torch.randint(3, 30, (BATCH, TOKENS))} if "input_ids" in takes else {}
     target = {}

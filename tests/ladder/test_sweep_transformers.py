@@ -18,6 +18,9 @@ SAMPLE = {
     "qwen2_vl_text": ["left", "packed, attention_mask"],  # multimodal RoPE
     "roberta": ["left", "right"],
     "clip": ["left"],  # it may pool a row of padding
+    "gemma3": ["images, left", "images, left, static cache"],  # an image's tokens see each other
+    "bamba": ["left, dynamic cache"],  # attention between recurrent layers
+    "deepseek_v32": ["left"],  # each query picks four keys
     "vit": ["unpadded"],
     "t5": ["left", "right, static cache"],  # a bias on the scores
 }
