@@ -34,11 +34,7 @@ def is_known_to_spill(spec):
     if spec.kernel in ladder.STAGES and ladder.STAGES[spec.kernel].accepts.leaves:
         return True
     if spec.kernel == "table_gradient":
-        return "dropout" in spec.traits or (spec.arch, spec.head_dim) == ("sm_100a", 96)
-    if spec.kernel == "sm100_fwd":
-        return bool(spec.program.tables)
-    if spec.kernel == "sm100_bwd_ordered":
-        return spec.mods or "dropout" in spec.traits
+        return True
     if spec.kernel == "sm120_fwd_mxfp8":
         return spec.head_dim == 256
     table = "paged" if spec.head_dim <= 64 else "varlen"

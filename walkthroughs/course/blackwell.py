@@ -27,6 +27,7 @@ _UNTIMED = (
     *("scheduler.tile", "tile.keys", "tile.block_range", "keys.start", "keys.is_partial"),
     *("q_blocks.at", "q.coord", "statistics.coord", "scores.at", "scores_by_key", "dQ_sum.at"),
     *("dQ.blocks", "dQ.count", "toint", "Q.tiles", "rows_of", "transposed", "cute.local_tile"),
+    *("afresh", "each.at"),
     # Copies, fences and arithmetic that are small beside the exponentials.
     *("cores.load", "cores.store", "copy.store", "dS.store", "dQ.stage", "publish"),
     *("row_scales.write", "row_scales.read", "fragments.rounded", "LSE", "sum_OdO"),

@@ -15,6 +15,7 @@ from typing import Any
 
 from cutlass import cute
 
+from flash_ladder import cards
 from flash_ladder.abi import Spec
 from flash_ladder.common.config import Config
 from flash_ladder.compiling import snapshot, sources
@@ -39,7 +40,8 @@ def entry_point(cfg: Config) -> Entry:
 def build(cfg: Config, folder: Path) -> dict[str, int]:
     """Write `kernel.so`, `kernel.ptx` and `kernel.cubin`. Returns what those files do not say."""
     function, arguments = entry_point(cfg)
-    options = [*flags(cfg.spec.arch), "--keep-ptx", "--keep-cubin", "--dump-dir", str(folder)]
+    keep = ["--keep-ptx", "--keep-cubin", "--dump-dir", str(folder)]
+    options = [*flags(cfg.spec.arch), *_ptxas_flags(cfg), *keep]
     with _TRACING:
         snapshot.show_to_inspect()
         compiled = cute.compile(function, *arguments, options=shlex.join(options))
@@ -52,6 +54,13 @@ def build(cfg: Config, folder: Path) -> dict[str, int]:
 
 def flags(arch: str) -> list[str]:
     return ["--enable-tvm-ffi", "--gpu-arch", arch, "--divmod-semantics=python"]
+
+
+def _ptxas_flags(cfg: Config) -> list[str]:
+    """For SM100, ptxas trades registers for instructions until mods or dropout make it spill."""
+    is_sm100 = cards.capability_of(cfg.spec.arch)[0] == 10
+    is_crowded = cfg.spec.runs_mods or cfg.has("dropout")
+    return ["--ptxas-options=--register-usage-level=0"] if is_sm100 and is_crowded else []
 
 
 def export(compiled: Any, path: Path, name: str) -> None:

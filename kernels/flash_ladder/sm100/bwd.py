@@ -49,6 +49,7 @@ from flash_ladder.hardware.smem import rows_of, transposed
 from flash_ladder.sm100 import tensor_cores, tmem_map
 from flash_ladder.sm100.backward import Maps, part_width
 from flash_ladder.sm100.dq import DQ
+from flash_ladder.sm100.registers import afresh
 from flash_ladder.sm100.signals import BY_MMA, Signal
 from flash_ladder.sm100.tensor_cores import TensorCores, release
 from flash_ladder.sm100.tmem_map import LANES, TmemMap
@@ -231,6 +232,8 @@ def compute_warp(
             weights += [scores[i].times_slope(P, S)]
         shared.P_ready.arrive()
 
+        same_key = afresh(cfg, key)
+        scores = [each.at(key=same_key) for each in scores]
         shared.dP_ready.wait(n)
         for i in cutlass.range_constexpr(parts):
             dP = cores.load(cute.local_tile(shared.dP, (WARP_ROWS, width), (block, i)))

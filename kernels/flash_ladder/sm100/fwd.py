@@ -48,6 +48,7 @@ from flash_ladder.hardware.fragments import WARP_ROWS
 from flash_ladder.hardware.smem import rows_of, transposed
 from flash_ladder.sm100 import epilogue, exponential, forward, tensor_cores, tmem_map
 from flash_ladder.sm100.forward import Maps, RowScales
+from flash_ladder.sm100.registers import afresh
 from flash_ladder.sm100.signals import BY_MMA, Signal
 from flash_ladder.sm100.tensor_cores import TensorCores, release
 from flash_ladder.sm100.tmem_map import LANES
@@ -201,7 +202,8 @@ def softmax_warp(
         shared.S_read[i].arrive()
 
         for b in cutlass.range_constexpr(2):
-            softmax[b].step(S[b], tile.mask, rows[b], keys.start(step), keys.is_partial(step))
+            row = afresh(cfg, rows[b])
+            softmax[b].step(S[b], tile.mask, row, keys.start(step), keys.is_partial(step))
         P = [fragments.rounded(part, cfg.dtype) for part in S]
 
         shared.PV_done[i].wait(work.n + step - 1)
