@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, randn, tensor
 
 BATCH, TOKENS, VOCABULARY = 2, 12, 256
+GRIDS = [[1, 4, 4], [1, 2, 4]]  # two images, in frames, rows and columns: 24 patches in all
 
-_SPARSE = {"mlp_layer_types": ["dense", "sparse"] * 2}
 _RESNET = {"model_type": "resnet", "embedding_size": 8, "hidden_sizes": [8] * 4, "depths": [1] * 4}
 _DETR = {"backbone_config": _RESNET | {"out_features": ["stage4"]}, "num_queries": 7}
 _RT_DETR = {"decoder_in_channels": [64] * 3, "num_queries": 7}
@@ -31,7 +31,7 @@ FIELDS: dict[str, dict[str, Any]] = {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 64},
     },
-    "deepseek_ocr2_text": _SPARSE,
+    "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"] * 2},
     "deformable_detr": _DETR,
     "deimv2": _RT_DETR,
     "detr": _DETR,
@@ -48,7 +48,7 @@ FIELDS: dict[str, dict[str, Any]] = {
     "kosmos-2": {"latent_query_num": 4},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "llama4_vision_model": {"intermediate_size": 256, "vision_output_dim": 4096},
-    "mimi": {"upsample_groups": 64, "num_filters": 4, "num_quantizers": 32},
+    "mimi": {"upsample_groups": 64, "num_filters": 4},
     "minimax_m3_vl_text": {
         "layer_types": ["full_attention", "minimax_m3_sparse"] * 2,
         "index_n_heads": 2,
@@ -188,7 +188,7 @@ INPUTS: dict[str, Callable[[Any], dict[str, Any]]] = {
     },
     "kimi_k25_vision": lambda c: {
         "pixel_values": randn(24, 3, c.patch_size, c.patch_size),
-        "grid_thw": tensor([[1, 4, 4], [1, 2, 4]]),
+        "grid_thw": tensor(GRIDS),
     },
     "kosmos-2": lambda c: {
         "input_ids": _text(),
@@ -208,7 +208,7 @@ INPUTS: dict[str, Callable[[Any], dict[str, Any]]] = {
     "molmo3_vision": lambda c: {"pixel_values": randn(BATCH, 729, 588)},
     "paddleocr_vl_vision": lambda c: {
         "pixel_values": randn(1, 24, 3, c.patch_size, c.patch_size),
-        "grid_thw": tensor([[1, 4, 4], [1, 2, 4]]),
+        "grid_thw": tensor(GRIDS),
     },
     "phi4_multimodal_audio": lambda c: {
         "hidden_states": randn(BATCH, 64, c.input_size),
@@ -240,7 +240,7 @@ INPUTS: dict[str, Callable[[Any], dict[str, Any]]] = {
     },
     "video_llama_3_vision": lambda c: {
         "pixel_values": randn(24, 3 * c.patch_size**2),
-        "grid_thw": tensor([[1, 4, 4], [1, 2, 4]]),
+        "grid_thw": tensor(GRIDS),
         "merge_sizes": tensor([1, 1]),
     },
     "xclip": lambda c: {"input_ids": _text(), "pixel_values": _image(c, 2)},

@@ -13,7 +13,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from model_hints import BATCH, FIELDS, INPUTS, TOKENS, VOCABULARY
+from model_hints import BATCH, FIELDS, GRIDS, INPUTS, TOKENS, VOCABULARY
 
 MOST_PARAMETERS = 30_000_000
 _HEADS = ("CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "IMAGE_TEXT_TO_TEXT")
@@ -202,7 +202,7 @@ def _patches(config: Any, takes: Any) -> list[dict[str, Tensor]]:
     flat = torch.randn(24, 3 * getattr(config, "temporal_patch_size", 1) * side**2)
     places = torch.cartesian_prod(torch.arange(6), torch.arange(6)).expand(BATCH, -1, -1)
     return [
-        {next(iter(takes)): flat, "grid_thw": torch.tensor([[1, 4, 4], [1, 2, 4]])},
+        {next(iter(takes)): flat, "grid_thw": torch.tensor(GRIDS)},
         {"pixel_values": torch.randn(BATCH, 36, 3 * side**2), "pixel_position_ids": places},
     ]
 
