@@ -21,6 +21,7 @@ from flash_ladder.common.config import Config
 from flash_ladder.compiling import snapshot, sources
 from flash_ladder.compiling.entry import Entry
 from flash_ladder.errors import KernelUnavailableError
+from flash_ladder.sm100.registers import is_crowded
 
 _TRACING = threading.Lock()  # the DSL keeps what it is tracing in globals
 
@@ -59,8 +60,7 @@ def flags(arch: str) -> list[str]:
 def _ptxas_flags(cfg: Config) -> list[str]:
     """For SM100, ptxas trades registers for instructions until mods or dropout make it spill."""
     is_sm100 = cards.capability_of(cfg.spec.arch)[0] == 10
-    is_crowded = cfg.spec.runs_mods or cfg.has("dropout")
-    return ["--ptxas-options=--register-usage-level=0"] if is_sm100 and is_crowded else []
+    return ["--ptxas-options=--register-usage-level=0"] if is_sm100 and is_crowded(cfg.spec) else []
 
 
 def export(compiled: Any, path: Path, name: str) -> None:

@@ -8,12 +8,13 @@ from flash_ladder.common import backward_maps
 from flash_ladder.common.config import Config
 from flash_ladder.hardware import copy, fragments, smem, tma
 from flash_ladder.hardware.channel import Channel
+from flash_ladder.sm100.registers import is_crowded
 from flash_ladder.sm100.tmem_map import LANES
 
 
 def part_width(cfg: Config) -> int:
     """How many queries a compute warp takes at a time. Mods and dropout need registers too."""
-    return 32 if cfg.spec.runs_mods or cfg.has("dropout") else 64
+    return 32 if is_crowded(cfg.spec) else 64
 
 
 @dataclass(frozen=True)

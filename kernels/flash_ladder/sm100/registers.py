@@ -1,9 +1,14 @@
-"""A hint that keeps a kernel with mods within its registers."""
+"""Which kernels are short of registers, and a hint that keeps those with mods within them."""
 
 from cutlass import Int32, cute
 
+from flash_ladder.abi import Spec
 from flash_ladder.common.config import Config
-from flash_ladder.sm100.tensor_cores import is_stand_in
+
+
+def is_crowded(spec: Spec) -> bool:
+    """Whether each score needs registers beyond softmax's own."""
+    return spec.runs_mods or "dropout" in spec.traits
 
 
 def afresh(cfg: Config, index: Int32) -> Int32:
@@ -11,7 +16,6 @@ def afresh(cfg: Config, index: Int32) -> Int32:
 
     The compiler keeps whatever it would have to compute twice, such as the address of each row of
     a bias, or dropout's random numbers. With mods there is no room for those, and they spill. It
-    cannot see through a shuffle, so it computes them again. The stand-in's spills do not matter.
+    cannot see through a shuffle, so it computes them again.
     """
-    is_crowded = cfg.spec.runs_mods and not is_stand_in(cfg)
-    return cute.arch.make_warp_uniform(index) if is_crowded else index
+    return cute.arch.make_warp_uniform(index) if cfg.spec.runs_mods else index

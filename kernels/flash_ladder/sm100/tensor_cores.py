@@ -12,15 +12,11 @@ from flash_ladder.sm100.tmem_map import LANES, Region, TmemMap
 TensorCores = Tcgen05 | StandIn | Pair
 
 
-def is_stand_in(cfg: Config) -> bool:
-    return cfg.spec.arch == "sm_90a"
-
-
 def allocate(
     cfg: Config, layout: TmemMap, scratch: Int64, ctas: int = 1
 ) -> tuple[TensorCores, dict[str, cute.Tensor]]:
     """Allocate TMEM, and return the tensor cores and the map's tiles. Every thread calls this."""
-    kind = StandIn if is_stand_in(cfg) else Tcgen05
+    kind = StandIn if cfg.spec.arch == "sm_90a" else Tcgen05
     cores = kind.allocate(layout.allocation, ctas, scratch)
     tiles = {region.name: _tiles(cores.memory, region) for region in layout.regions}
     return cores if ctas == 1 else Pair.of(cores), tiles

@@ -2,6 +2,7 @@
 
 from flash_ladder.abi import Spec
 from flash_ladder.common.config import Config
+from flash_ladder.sm100.registers import is_crowded
 
 
 def teaching(spec: Spec) -> Config:
@@ -14,7 +15,7 @@ def forward(spec: Spec) -> Config:
     A softmax thread holds as many scores as a step has keys. Mods and dropout leave room for 64.
     """
     straddles = spec.program.blocks and spec.program.blocks[0] % 256
-    tile_k = 64 if spec.runs_mods or "dropout" in spec.traits else 128
+    tile_k = 64 if is_crowded(spec) else 128
     slots = 4 if max(spec.head_dim, spec.head_dim_v) <= 64 else 256 // tile_k
     return Config(spec, tile_q=128 if straddles else 256, tile_k=tile_k, slots=slots).lazy()
 
