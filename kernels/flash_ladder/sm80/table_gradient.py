@@ -15,20 +15,19 @@ from flash_ladder.common.scheduler import QueryTile
 from flash_ladder.common.softmax import Scores
 from flash_ladder.features import table_gradient
 from flash_ladder.features.table_gradient import Members, Share, Sum
-from flash_ladder.hardware import copy, mma, smem
+from flash_ladder.hardware import fragments, mma, smem
 from flash_ladder.hardware.fragments import WARP_ROWS
 from flash_ladder.hardware.loads import Loader
 from flash_ladder.hardware.smem import rows_of
 from flash_ladder.sm80 import forward
 
-_KEYS = 32  # at a time, for want of registers
+_KEYS = 32  # that go through the mod at a time, for want of registers
 
 
 def configure(spec: Spec) -> Config:
     """The largest tiles of which two sets fit: nearly square, since a step loads both sides."""
     largest = Config(spec, tile_q=128, tile_k=64, pad_to=32)
     columns = largest.width + largest.width_v
-    largest = replace(largest, resident_in_registers=columns <= 128)
     shapes = (128, 64), (64, 64), (64, 32), (32, 32), (16, 32)
     room = cards.shared_limit(spec.arch) // largest.slots - 1024  # less that of the statistics
     tile_q, tile_k = next(shape for shape in shapes if 2 * sum(shape) * columns <= room)
@@ -47,7 +46,8 @@ def launch(cfg: Config, problem: Backward, plan: GradientScalars, stream: CUstre
 
 @cute.kernel
 def kernel(cfg: cutlass.Constexpr[Config], problem: Backward, plan: GradientScalars) -> None:
-    members, rows, keys = Share.of(cfg, problem.shape, plan)
+    share = Share.of(cfg, problem.shape, plan)
+    members, rows, keys = share.members, _uniform(share.rows), _uniform(share.keys)
     slots = Slots.allocate(cfg)
     for row in cutlass.range(rows[0], rows[1], rows[2]):
         for key in cutlass.range(keys[0], keys[1], keys[2]):
@@ -104,13 +104,14 @@ def sum_tile(
     mine = Sum.start(problem, first, key, cute.arch.warp_idx())
 
     while member < members.count:
+        row, key = _uniform(corner)
         following = members.next_to_see(member + members.stride, row, key)
         slots.loader.finish()  # this member has arrived, and every warp has finished with the last
         if following < members.count:
             slots.start(slot ^ 1, problem, members.tile(following, row), key)
         tile = members.tile(member, row)
         scores = problem.scores.at(partial=members.is_partial(tile, key))
-        add_member(mine, scores, tile, slots.tiles(slot))
+        add_member(mine.afresh(), scores, tile, slots.tiles(slot))
         member, slot = following, slot ^ 1
 
     cute.arch.sync_threads()  # before another tile's loads take the slots
@@ -120,10 +121,19 @@ def sum_tile(
 def add_member(mine: Sum, scores: Scores, tile: QueryTile, tiles: list[cute.Tensor]) -> None:
     *by_query, K, V, statistics = tiles
     Q, dO = (rows_of(each, WARP_ROWS, cute.arch.warp_idx()) for each in by_query)
-    if scores.cfg.resident_in_registers:
-        Q, dO = copy.load(Q), copy.load(dO)
+    both = mma.product(Q, K), mma.product(dO, V)
 
     def products(block: int) -> tuple[cute.Tensor, cute.Tensor]:
-        return mma.product(Q, rows_of(K, _KEYS, block)), mma.product(dO, rows_of(V, _KEYS, block))
+        S, dP = (fragments.columns_from(each, _KEYS * block, _KEYS) for each in both)
+        return S, dP
 
     mine.add(scores, tile, products, _KEYS, statistics)
+
+
+def _uniform(numbers: tuple[Int32, ...]) -> tuple[Int32, ...]:
+    """The same numbers, which all lanes share, but behind a shuffle that hides where they are from.
+
+    Else the compiler keeps, through a whole loop, what it could compute from them or with them:
+    each load's address, and each pair's indices. There are no registers for those.
+    """
+    return tuple(map(cute.arch.make_warp_uniform, numbers))
