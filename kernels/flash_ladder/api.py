@@ -21,7 +21,13 @@ from flash_oracle.options import Options as OracleOptions
 
 StageChoice = str | tuple[str | None, str | None] | None
 
-_READY = PLAIN - {"dropout"} | {"page_table", "seqused_k", "sink", "max_seqlen_q", "max_seqlen_k"}
+_READY = PLAIN - {"dropout"} | {
+    "page_table",
+    "sink",
+    "max_seqlen_q",
+    "max_seqlen_k",
+    *ladder.VARLEN,
+}
 """The options that need not be `prepared`."""
 
 

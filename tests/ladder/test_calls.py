@@ -53,9 +53,20 @@ def test_a_warm_call_equals_the_first_and_follows_each_change():
         expected = [step(change) for change in changes]
     for _ in range(3):
         assert all(all_equal(step(c), e) for c, e in zip(changes, expected, strict=True))
-    assert shortcuts.find(*x.qkv, None, x.options, backward=True)[1] is not None
+    assert shortcuts.find_forward(*x.qkv, None, x.options, backward=True)[2] is not None
     with pytest.raises(ValueError, match="k is on cpu"):
         step(replace(x, k=x.k.cpu()))
+
+
+def test_a_warm_packed_step_follows_its_offsets():
+    offsets = [0, 500, 2000], [0, 1999, 2000], [0, 0, 2000]
+    batches = [make(cu_seqlens_q=c, cu_seqlens_k=c, deterministic=True) for c in offsets]
+    with parity.poisoned():
+        expected = list(map(step, batches))
+    for _ in range(2):
+        assert all(all_equal(step(x), e) for x, e in zip(batches, expected, strict=True))
+    x = batches[0]
+    assert shortcuts.find_forward(*x.qkv, None, x.options, backward=True)[2] is not None
 
 
 def test_a_warm_e4m3_call_equals_the_first():

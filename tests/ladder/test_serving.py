@@ -218,7 +218,7 @@ def test_a_warm_decoding_step_follows_its_tables(stage):
         assert (
             seed == 0
             or may_be_copied
-            or shortcuts.find(*x.qkv, stage.name, options, backward=False)[1]
+            or shortcuts.find_forward(*x.qkv, stage.name, options, backward=False)[2]
         )
         report = parity.judge(stage, flash_ladder.attention(*x.qkv, stage.name, **options), None, x)
         assert report.passed, report

@@ -27,6 +27,7 @@ from flash_ladder.mods.program import BLOCK_MASK
 from flash_ladder.runtime import bad_tables, learned, scatter, serving, splitting, tensors
 from flash_ladder.runtime.options import NO_TABLES, TABLES, Tables
 from flash_ladder.runtime.plan import Plan
+from flash_ladder.runtime.replay import Recorder
 from flash_ladder.runtime.serving import Serving
 from flash_ladder.runtime.tensors import address
 from flash_oracle.precision import Precision
@@ -64,6 +65,8 @@ class Launcher:
         if plan.needs_room:
             self.q, self.k, self.v = map(tensors.with_room, (self.q, self.k, self.v))
         self.sm_count, self._scratch = _card(self.device, traced)
+        self.lasting = {self._scratch.data_ptr()}
+        """The addresses that outlive an eager call: the counter's, and the error log's."""
         if plan.tmem_slabs:
             slabs = 1 + max(plan.tmem_slabs, self.sm_count)  # the first holds the counter
             self._scratch = q.new_empty((slabs, *_TMEM), dtype=torch.float32)
@@ -74,13 +77,29 @@ class Launcher:
             tables = Tables(*converted)._replace(seed=tables.seed, captured=tables.captured)
             found |= {name: address(getattr(tables, name)) for name in _BY_ADDRESS}
             found["error_log"] = bad_tables.log_address()
+            self.lasting.add(found["error_log"])
         self.tables, self.scalars = tables, plan.scalars._replace(**found)
         self._checked: Tensor | None = None
         self.row_max: Tensor | None = None
         self.scattered: scatter.Scratch | None = None
+        self.recorder: Recorder | None = None
 
     def launch(self, spec: Spec, *arguments: object) -> None:
         run(spec, self.device, *arguments)
+        if self.recorder:
+            self.recorder.launched(loader.kernel(spec), arguments)
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+        """A tensor for the kernels to write. A replay repeats nothing that torch does to it."""
+        tensor = self.q.new_empty(shape, dtype=dtype)
+        if self.recorder:
+            self.recorder.allocated(tensor)
+        return tensor
+
+    def to_write(self, own: Tensor | None, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Where a kernel is to put a result: the caller's own tensor, if that suits."""
+        target = tensors.writable(own, shape[-1])
+        return self.empty(shape, dtype) if target is None else target
 
     def check_seqlens(self, *results: Tensor, of_keys: bool, lse: Tensor | None = None) -> None:
         """Fill the unused rows of one or two results. Later kernels get the checked lengths."""
@@ -88,7 +107,7 @@ class Launcher:
         if not (self.plan.batch and result.numel()):
             return
         if self._checked is None:
-            self._checked = result.new_empty((4, self.plan.batch + 1), dtype=torch.int32)
+            self._checked = self.empty((4, self.plan.batch + 1), torch.int32)
         tables, first, step = self.tables, self._checked.data_ptr(), 4 * (self.plan.batch + 1)
         pages = 1 if tables.page_table is None else tables.page_table.shape[1]
 
@@ -169,8 +188,8 @@ class Scratch(NamedTuple):
 def forward(call: Launcher, into: Tensor | None = None) -> Results:
     """Launch the forward. `into` is the caller's own tensor for out."""
     plan, q, tables = call.plan, call.q, call.tables
-    out = tensors.to_write(into, q, plan.forward.head_dim_v, Precision.of(q).result)
-    lse = q.new_empty(plan.result_shapes[1], dtype=torch.float32)
+    out = call.to_write(into, (*q.shape[:-1], plan.forward.head_dim_v), Precision.of(q).result)
+    lse = call.empty(plan.result_shapes[1])
     if "return_max_logit" in plan.forward.traits:
         call.row_max = lse.new_full((len(q), *lse.shape[-2:]), -math.inf)
     if plan.has_queries and plan.has_keys:
@@ -209,7 +228,7 @@ def _needs_check(tables: Tables) -> bool:
 def _serve(call: Launcher, shapes: Serving, out: Tensor, lse: Tensor) -> None:
     q, tables, spec = call.q, call.tables, call.plan.forward
     layout = serving.layout(shapes, spec, call.sm_count)
-    scratch = lse.new_empty(layout.scratch_floats)
+    scratch = call.empty((layout.scratch_floats,))
     given = tables.k_descale, tables.v_descale
     k_descale, v_descale = (each if each is None else call.descale(each) for each in given)
     cache = layout.scalars._replace(
@@ -217,7 +236,7 @@ def _serve(call: Launcher, shapes: Serving, out: Tensor, lse: Tensor) -> None:
         k_descale=address(k_descale),
         v_descale=address(v_descale),
         cuts=address(scratch),
-        partials=Address(address(scratch) + layout.partials_offset),
+        partials=address(scratch, layout.partials_offset),
     )
     qkv = (t.view(torch.uint8 if q.itemsize == 1 else q.dtype) for t in (q, call.k, call.v))
     call.launch(spec, *qkv, out, lse, cache, call.last_argument(spec))
@@ -245,7 +264,7 @@ def backward(
 
     def to_write(*indices: int) -> list[Tensor]:
         pairs = ((into[index], (q, k, v)[index]) for index in indices)
-        gradients = [tensors.to_write(own, like, like.shape[-1], like.dtype) for own, like in pairs]
+        gradients = [call.to_write(own, like.shape, like.dtype) for own, like in pairs]
         if not has_work:
             for gradient in gradients:
                 gradient.zero_()
@@ -284,14 +303,12 @@ def preprocess(
 ) -> Scratch:
     plan, (entries, rows, heads, dim) = call.plan, call.q.shape
     blocks = _blocks(rows, plan.batch, call.tables.cu_seqlens_q)
-    statistics = lse.new_empty((entries, heads, 2, blocks * _BLOCK))
+    statistics = call.empty((entries, heads, 2, blocks * _BLOCK))
     if plan.needs_room:
         statistics = tensors.with_room(statistics)
     if plan.varlen and call.tables.sink is not None:
         statistics.zero_()  # the sink's gradient sums over the gaps between sequences too
-    accumulator = (
-        lse.new_empty((entries, heads, blocks, _BLOCK * dim)) if plan.accumulates else None
-    )
+    accumulator = call.empty((entries, heads, blocks, _BLOCK * dim)) if plan.accumulates else None
     lse = lse.contiguous().view(-1).view(entries, heads, rows)
     dlse = None if dlse is None else dlse.float().contiguous()
     out, dout = (tensors.rows(each, plan.preprocess.head_dim_v) for each in (out, dout))
@@ -321,16 +338,15 @@ def _sharing(call: Launcher, query_blocks: int) -> tuple[BackwardScalars, tuple[
     entries, rows, heads, _ = k.shape
     blocks = _blocks(rows, plan.batch, call.tables.cu_seqlens_k) * (sharing.splits > 1)
     key_blocks = entries * heads * blocks
-    semaphores = k.new_empty(1 + for_queries + 4 * key_blocks, dtype=torch.int32)
-    dK, dV = (k.new_empty((key_blocks, _BLOCK, t.shape[-1]), dtype=torch.float32) for t in (k, v))
-    first = address(semaphores)
+    semaphores = call.empty((1 + for_queries + 4 * key_blocks,), torch.int32)
+    dK, dV = (call.empty((key_blocks, _BLOCK, t.shape[-1])) for t in (k, v))
     sharing = sharing._replace(
         key_blocks=blocks,
         dK_sum=address(dK),
         dV_sum=address(dV),
-        tickets=first,
-        query_semaphores=Address(first + 4),
-        key_semaphores=Address(first + 4 * (1 + for_queries)),
+        tickets=address(semaphores),
+        query_semaphores=address(semaphores, 4),
+        key_semaphores=address(semaphores, 4 * (1 + for_queries)),
     )
     return sharing, (semaphores, dK, dV)
 

@@ -16,7 +16,15 @@ from flash_ladder.errors import UnsupportedError
 from flash_ladder.runtime import launch, learned, plan, shapes, shortcuts, transforms
 from flash_ladder.runtime.bad_tables import raise_bad_tables
 from flash_ladder.runtime.launch import Results
-from flash_ladder.runtime.options import NO_TABLES, SCHEMA, Options, Tables, parse, unflatten
+from flash_ladder.runtime.options import (
+    NO_TABLES,
+    SCHEMA,
+    TABLES,
+    Options,
+    Tables,
+    parse,
+    unflatten,
+)
 from flash_oracle.precision import Precision
 
 _TABLES = len(NO_TABLES)
@@ -56,11 +64,12 @@ def eager(q: Tensor, k: Tensor, v: Tensor, stage: Any, given: dict[str, Any]) ->
         or getattr(sink, "requires_grad", False)
     )
     backward = wanted and torch.is_grad_enabled()
-    key, shortcut = shortcuts.find(q, k, v, stage, given, backward)
+    _, inputs, shortcut = found = shortcuts.find_forward(q, k, v, stage, given, backward)
     if shortcut is not None:
-        if backward:
-            return _apply_eager(q, k, v, None, (shortcut, NO_TABLES, shortcut.options))
-        return shortcut(q, k, v, given)
+        if not backward:
+            return shortcut.replay(*inputs)
+        tables = NO_TABLES if len(inputs) == 3 else NO_TABLES._replace(**_tables_among(given))
+        return _apply_eager(q, k, v, sink, (shortcut.replay, inputs, tables, shortcut.options))
 
     shapes.check_kinds(q, k, v)
     tables, options = parse(stage, given, q.device)
@@ -71,15 +80,16 @@ def eager(q: Tensor, k: Tensor, v: Tensor, stage: Any, given: dict[str, Any]) ->
     # But a cache often comes from tensors that require a gradient, which nobody then asks for.
     planned = plan.get(q, k, v, tables, options, backward and plan.has_gradient(k, tables))
 
-    def run(q: Tensor, k: Tensor, v: Tensor) -> Results:
-        call = launch.Launcher(planned, q, k, v, tables)
-        results = launch.forward(call)
-        shortcuts.remember(key, call, options, given, (q, k, v), results)
-        return results
+    def run() -> Results:
+        return shortcuts.record(found, launch.Launcher(planned, q, k, v, tables), launch.forward)
 
     if not backward:
-        return run(q, k, v)
-    return _apply_eager(q, k, v, sink, (run, tables, options), *captured)
+        return run()
+    return _apply_eager(q, k, v, sink, (run, (), tables, options), *captured)
+
+
+def _tables_among(given: dict[str, Any]) -> dict[str, Any]:
+    return {name: given[name] for name in TABLES if name in given}
 
 
 def _backward(
@@ -99,6 +109,17 @@ def _backward(
     dq, dk, dv, dsink = launch.backward(call, out, lse, dout, dlse, dtables=dtables)
     dsink = q.new_empty(0) if dsink is None else dsink.to(tables.sink)
     return dq, dk, dv, dsink, dtables
+
+
+def _eager_backward(dout: Tensor, dlse: Tensor | None, saved: Results, options: Options) -> Results:
+    """dQ, dK and dV, for a call that has no other gradient."""
+    _, inputs, shortcut = found = shortcuts.find_backward((dout, dlse, *saved), options)
+    if shortcut is not None:
+        return shortcut.replay(*inputs)
+    out, lse, q, k, v, *rest = _grouped(saved)
+    tables, _ = unflatten((*rest, *options))
+    call = launch.Launcher(plan.get(q, k, v, tables, options, True), q, k, v, tables)
+    return shortcuts.record(found, call, lambda _: launch.backward(call, out, lse, dout, dlse)[:3])
 
 
 @torch.library.custom_op(
@@ -161,12 +182,14 @@ def _gradients(ctx: Any, upstream: Sequence[Any], wanted: Sequence[bool]) -> tup
     if any(wanted):
         options = learned.marked(options, wanted)
     saved = ctx.saved_tensors
-    saved += (None,) * (4 + _TABLES - len(saved))
-    saved = *saved[: 4 + _TABLES], list(saved[4 + _TABLES :])  # the last table is a list
-    out, _, q, k, _, sink = saved[:6]
+    out, _, q, k, _, *tables = saved
+    sink = tables[0] if tables else None
     dout = torch.zeros_like(out) if dout is None else dout
     # With grad enabled here, someone wants a second derivative. The operator refuses that.
     as_operator = is_watched(dout, q, k) or torch.is_grad_enabled()
+    if not (as_operator or options.learned) and sink is None:
+        return (*_eager_backward(dout, dlse, saved, options), None), [None] * len(wanted)
+    saved = _grouped(saved)
     run: Callable[..., Any] = (
         backward_op if as_operator else functools.partial(_backward, traced=False)
     )
@@ -175,6 +198,12 @@ def _gradients(ctx: Any, upstream: Sequence[Any], wanted: Sequence[bool]) -> tup
     dq, dk, dv, dsink, dtables = run(dout, dlse, *saved, *options)
     dcaptured = learned.split(dtables, saved[-1], options.learned) if any(wanted) else None
     return (dq, dk, dv, None if sink is None else dsink), dcaptured or [None] * len(wanted)
+
+
+def _grouped(saved: Results) -> Results:
+    """Out, LSE, q, k, v and every table, of which the last is a list."""
+    saved += (None,) * (4 + _TABLES - len(saved))
+    return *saved[: 4 + _TABLES], list(saved[4 + _TABLES :])
 
 
 def _op_gradients(ctx: Any, *upstream: Tensor | None) -> tuple[Any, ...]:
@@ -224,11 +253,11 @@ class _Eager(torch.autograd.Function):
         k: Tensor,
         v: Tensor,
         sink: Tensor | None,
-        rest: tuple[Callable[..., Results], Tables, Options],
+        rest: tuple[Callable[..., Results], Sequence[Tensor], Tables, Options],
         *captured: Tensor,
     ) -> Results:
-        run, tables, ctx.options = rest
-        output = run(q, k, v)
+        run, inputs, tables, ctx.options = rest
+        output = run(*inputs)
         rest_saved = () if tables is NO_TABLES else (*tables[:-1], *tables.captured)
         ctx.save_for_backward(*output[:2], q, k, v, *rest_saved)  # even a None takes time to save
         ctx.set_materialize_grads(False)

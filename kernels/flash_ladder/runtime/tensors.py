@@ -66,22 +66,22 @@ def with_room(tensor: Tensor) -> Tensor:
     return roomy.as_strided(tensor.shape, tensor.stride())
 
 
-def address(tensor: Tensor | None) -> Address:
-    return NULL if tensor is None else Address(tensor.data_ptr())
+def address(tensor: Tensor | None, offset: int = 0) -> Address:
+    """Of the part of a contiguous tensor that starts that many bytes in, or NULL if it is empty."""
+    return (
+        NULL if tensor is None or offset == tensor.nbytes else Address(tensor.data_ptr() + offset)
+    )
 
 
-def to_write(given: Tensor | None, like: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-    """Where a kernel is to put a result: the caller's own tensor, if there is one that suits.
-
-    `like` has the result's rows and heads, and a batch mode.
-    """
-    if given is not None and given.shape[-1] == width and _suits(given):
-        return given[None] if given.ndim == 3 else given
-    return like.new_empty((*like.shape[:-1], width), dtype=dtype)
+def writable(given: Tensor | None, width: int) -> Tensor | None:
+    """The caller's own tensor for a result, with a batch mode, if a kernel can write there."""
+    if given is None or given.shape[-1] != width or not _suits(given):
+        return None
+    return given[None] if given.ndim == 3 else given
 
 
 def delivered(written: Tensor, given: Tensor | None, shape: tuple[int, ...]) -> Tensor:
-    """A result from `to_write`, in the caller's shape, and in the caller's tensor if given."""
+    """A kernel's result, in the caller's shape, and in the caller's tensor if given."""
     if given is not None and given.data_ptr() == written.data_ptr():
         return given
     if written.shape[-1] == shape[-1] and given is None:

@@ -5,8 +5,7 @@ import torch
 
 import flash_ladder
 from flash_ladder import ladder
-from flash_ladder.compiling import loader
-from flash_ladder.runtime import plan, query_tiles, shortcuts, splitting
+from flash_ladder.runtime import plan, query_tiles, splitting
 from flash_ladder.runtime.launch import Launcher
 from flash_ladder.runtime.options import parse
 from flash_ladder.tools import cases
@@ -75,21 +74,6 @@ def test_a_backward_splits_only_when_its_key_tiles_cannot_fill_the_card():
 )
 def test_which_fused_backward(keys, options, backward):
     assert flash_ladder.explain(*qkv(32, keys, keys), arch="sm_90a", **options).backward == backward
-
-
-@pytest.mark.parametrize(
-    ("dtype", "is_kept"), [(torch.float16, True), (torch.float8_e4m3fn, False)]
-)
-def test_only_a_kernel_with_no_extra_tensors_gets_a_shortcut(
-    as_if_on_hopper, monkeypatch, dtype, is_kept
-):
-    monkeypatch.setattr(shortcuts, "_known", {})
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: -1)
-    monkeypatch.setattr(loader, "kernel", lambda spec: None)
-    q, (tables, options) = torch.empty(1, 9, 2, 64, dtype=dtype), parse(None, {})
-    call = Launcher(plan.make(q, q, q, tables, options, False), q, q, q, tables)
-    shortcuts.remember("key", call, options, {}, (q, q, q), (q, q))
-    assert ("key" in shortcuts._known) == is_kept
 
 
 @pytest.mark.parametrize("stage", ["sm100_fwd_tcgen05", "sm100_fwd", "sm100_fwd_2cta"])
