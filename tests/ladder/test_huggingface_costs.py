@@ -159,6 +159,7 @@ def compiled_whole(function, graphs, **options):
             graphs.append(graph)
         return make_boxed_func(graph.forward)
 
+    torch.compiler.reset()  # or sizes that differ from an earlier test's would be dynamic
     backend = aot_autograd(fw_compiler=keep, bw_compiler=keep)
     return torch.compile(function, fullgraph=True, backend=backend, **options)
 
@@ -207,6 +208,24 @@ def test_generation_with_a_static_cache_is_one_graph(layout, device):
         results.append(torch.stack(output.logits))
     assert_only_rounding(*results)
     assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("layout", ["plain", "left"])
+def test_generation_replays_a_cuda_graph(layout, gpu, monkeypatch):
+    replays, replay, results = [], torch.cuda.CUDAGraph.replay, []
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(g) or replay(g))
+    options = {"max_new_tokens": 8, "output_logits": True, "return_dict_in_generate": True}
+    options["prefix_allowed_tokens_fn"] = lambda row, tokens: [len(tokens) % 16]
+    compiled = {"compile_config": transformers.CompileConfig(fullgraph=True)}
+    compiled["cache_implementation"] = "static"
+    with torch.device("cuda"):
+        (ours, *others), inputs = models("llama"), batch(layout, 12) | {"use_cache": True}
+    for model in (ours, *others):
+        output = model.generate(**inputs, **options, **compiled if model is ours else {})
+        results.append(torch.stack(output.logits))
+    torch.compiler.reset()
+    assert_only_rounding(*results)
+    assert len(replays) >= 4
 
 
 @torch.no_grad()

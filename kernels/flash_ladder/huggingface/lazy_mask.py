@@ -90,7 +90,8 @@ def _rows_picked_by(mask: LazyMask, index: Any) -> tuple[int, int] | None:
         return None
     batch, queries, keys = mask.prepared.pattern.shape
     sizes = batch, 1, queries, keys
-    picked = [cut.indices(size) for cut, size in zip(index, sizes, strict=True)]
+    ranges = [range(size)[cut] for cut, size in zip(index, sizes, strict=True)]
+    picked = [(each.start, each.stop, each.step) for each in ranges]
     start, stop, step = picked.pop(2)
     cuts_only_rows = picked == [(0, size, 1) for size in (batch, 1, keys)]
     return (start, stop) if cuts_only_rows and step == 1 and start < stop else None

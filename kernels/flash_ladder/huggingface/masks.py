@@ -38,11 +38,12 @@ def _eager_gets_none(pattern: Pattern, arguments: dict[str, Any]) -> bool:
 
 
 def _pattern(config: Any, arguments: dict[str, Any]) -> Pattern:
-    from transformers import masking_utils
+    # Dynamo in torch 2.11 cannot import from transformers itself, which is a lazy module.
+    from transformers.masking_utils import causal_mask_function, prepare_padding_mask, sdpa_mask
 
     shape = arguments["batch_size"], arguments["q_length"], arguments["kv_length"]
     (batch, _, keys), first_key = shape, arguments.get("kv_offset", 0)
-    is_token = masking_utils.prepare_padding_mask(arguments.get("attention_mask"), keys, first_key)
+    is_token = prepare_padding_mask(arguments.get("attention_mask"), keys, first_key)
     if is_token is not None and (first_key or is_token.shape != (batch, keys)):
         is_token = is_token[:batch, first_key : first_key + keys].expand(batch, keys)
     is_token = None if is_token is None else is_token.bool()
@@ -51,7 +52,7 @@ def _pattern(config: Any, arguments: dict[str, Any]) -> Pattern:
     device = torch.device(arguments.get("device", "cpu"))
     pattern = Pattern(shape, device, diagonal, is_token=is_token)
 
-    causal = masking_utils.causal_mask_function
+    causal = causal_mask_function
     function = arguments.get("mask_function", causal)
     rule = Rule(rights=[0]) if function is causal else mask_function.read(function)
     if rule is not None:
@@ -62,7 +63,7 @@ def _pattern(config: Any, arguments: dict[str, Any]) -> Pattern:
             pattern = replace(pattern, diagonal=torch.full((), diagonal, device=device))
         return _following(rule, pattern, first_key)
     arguments = arguments | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    seen = masking_utils.sdpa_mask(**arguments)
+    seen = sdpa_mask(**arguments)
     assert seen is not None
     chunk = getattr(config, "attention_chunk_size", None)
     is_chunked = chunk is not None and chunk == arguments.get("local_size")

@@ -16,8 +16,9 @@ Result = TypeVar("Result")
 
 
 class _State(threading.local):  # dynamo traces this, but not a ContextVar
-    given: Given | None = None
-    latest: tuple[tuple[int, ...], Any, Any] | None = None
+    def __init__(self) -> None:  # with defaults on the class, torch 2.11 would read only those
+        self.given: Given | None = None
+        self.latest: tuple[tuple[int, ...], Any, Any] | None = None
 
 
 _state = _State()
