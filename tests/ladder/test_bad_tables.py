@@ -7,12 +7,13 @@ from dataclasses import replace
 import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
+from torch.nn.functional import pad
 
 import flash_ladder
 import flash_oracle
 from flash_ladder import BadTableError, compat, ladder, mods
 from flash_ladder.tools import machine, parity
-from flash_ladder.tools.workload import Workload
+from flash_ladder.tools.workload import Workload, usual_for
 
 pytestmark = pytest.mark.usefixtures("gpu", "empty_log")
 
@@ -59,7 +60,21 @@ def stage_here(name):
 
 def for_stage(workload, stage):
     dtype = torch.float8_e4m3fn if ladder.E4M3 in stage.accepts.dtypes else workload.dtype
-    return replace(workload, dtype=dtype, e4m3=stage.accepts.e4m3_cache)
+    workload = replace(workload, dtype=dtype, e4m3=stage.accepts.e4m3_cache)
+    if "key_indices" in stage.accepts.options:
+        return replace(workload, edit=with_every_eighth_key)
+    return replace(workload, **usual_for(stage)) if stage.accepts.leaves else workload
+
+
+def with_every_eighth_key(x):
+    lengths = x.options.get("seqused_k")
+    if lengths is None:  # each token has its sequence's, and those after the last have none
+        sizes = x.options["cu_seqlens_k"].diff()
+        lengths = pad(sizes.repeat_interleave(sizes), (0, len(x.q) - OFFSETS[-1]))
+    keys = torch.arange(0, 1024, 8, dtype=torch.int32, device=x.q.device)
+    lists = keys.where(keys < lengths.view(-1, *[1] * (x.q.ndim - 1)), -1)
+    lists = lists.expand(*x.q.shape[:-2], x.k.shape[-2], -1).contiguous()
+    return replace(x, options=x.options | {"key_indices": lists})
 
 
 def by_sequence(workload, stage, inputs):

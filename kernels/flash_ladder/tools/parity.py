@@ -29,7 +29,7 @@ from flash_ladder.runtime.options import Tables
 from flash_ladder.tools import cases, machine, results
 from flash_ladder.tools.parity_case import ParityCase
 from flash_ladder.tools.workload import FOR_CHECKING, Inputs, stage_argument
-from flash_oracle.problem import Problem
+from flash_oracle.capturing import captured_by
 
 FOR_SANITIZER = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
 """Without torch's cache each tensor is an allocation of its own, with edges to check."""
@@ -60,7 +60,8 @@ def launch(stage: ladder.Stage, inputs: Inputs) -> tuple[launching.Results, dict
         if not stage.is_backward:
             return result, None
         seeds = [inputs.dout] if inputs.dlse is None else [inputs.dout, inputs.dlse]
-        captured = Problem(*inputs.qkv, inputs.math_options).captured
+        score_mod = inputs.options.get("score_mod")
+        captured = captured_by(score_mod, inputs.q.device) if score_mod else []
         found = torch.autograd.grad(result[: len(seeds)], [*leaves.values(), *captured], seeds)
         grads = dict(zip(leaves, found, strict=False)) | {"dcaptured": found[len(leaves) :]}
         result = tuple(each.detach() for each in result)
