@@ -5,7 +5,7 @@ The function is straight-line code, like the wrappers that `torch.compile` write
     def replay(c, t0, t1, t2):              # q, k and v. `c` has the kernels and the numbers
         t3 = c[0](c[1], c[2], c[3])         # out, from its shape, strides and dtype
         t4 = c[4](c[5], c[6], c[7])         # LSE
-        c[8](t0, t1, t2, t3, t4, (c[9], ...))
+        c[8](t0, t1, t2, t3, t4, c[9])
         return t3, t4
 
 So it can repeat nothing else. If a kernel is passed any other memory, such as a copy that torch
@@ -77,16 +77,22 @@ class Recorder:
 
     def _code(self, argument: Any) -> str:
         """An expression for one of a kernel's arguments."""
-        if type(argument) is int:
-            if argument >= LEAST_ADDRESS and argument not in self._lasting:
-                name, tensor = self._holder_of(argument)
-                offset = 0 if tensor is None else argument - tensor.data_ptr()
-                return f"{name}.data_ptr() + {self._constant(offset)}"
-        elif isinstance(argument, tuple):
-            return f"({', '.join(map(self._code, argument))},)" if argument else "()"
-        elif isinstance(argument, Tensor):
+        if self._is_constant(argument):
+            return self._constant(tuple(argument) if isinstance(argument, tuple) else argument)
+        if isinstance(argument, tuple):
+            return f"({', '.join(map(self._code, argument))},)"
+        if isinstance(argument, Tensor):
             return self._name_of(argument) or self._view(argument)
-        return self._constant(argument)
+        name, tensor = self._holder_of(argument)
+        offset = 0 if tensor is None else argument - tensor.data_ptr()
+        return f"{name}.data_ptr() + {self._constant(offset)}"
+
+    def _is_constant(self, argument: Any) -> bool:
+        if type(argument) is int:
+            return argument < LEAST_ADDRESS or argument in self._lasting
+        if isinstance(argument, tuple):
+            return all(map(self._is_constant, argument))
+        return not isinstance(argument, Tensor)
 
     def _view(self, view: Tensor) -> str:
         code, base = self._holder_of(view.data_ptr())
