@@ -204,7 +204,8 @@ def test_generation_with_a_static_cache_is_one_graph(layout, device):
     inputs = batch(layout, 12) | {"use_cache": True}
     for model in (ours, *others):
         cache = "static" if model is ours else None
-        output = model.generate(**inputs, **options, cache_implementation=cache)
+        with torch.device("cpu"):  # `generate` pins a tensor that it makes on the default device
+            output = model.generate(**inputs, **options, cache_implementation=cache)
         results.append(torch.stack(output.logits))
     assert_only_rounding(*results)
     assert len(graphs) == 1
