@@ -42,6 +42,10 @@ class Sizes:
     rounds: int = 41
 
 
+SMALL_STEPS = Sizes(layers=24, tokens=512, prompt=256, new_tokens=8, rounds=21)
+"""Steps with so little work in a layer that the host bounds them all."""
+
+
 def llama(sizes: Sizes, implementation: str) -> Any:
     """Build the model in bf16, on torch's default device."""
     config = transformers.AutoConfig.for_model(
@@ -158,6 +162,8 @@ def main() -> None:
         "sizes": vars(sizes),
         "compiled": args.compile,
         "cases": measure(sizes, "cuda", args.compile),
+        "small_sizes": vars(SMALL_STEPS),
+        "small_cases": measure(SMALL_STEPS, "cuda", args.compile),
     }
     print(json.dumps(record, indent=1))
     if args.record:

@@ -332,11 +332,12 @@ def transformers() -> str:
     ((stage, record),) = recorded("transformers.json").items()
     rows = (
         [
-            case,
+            f"{record[prefix + 'sizes']['layers']} layers: {case}",
             *(each[what][who] for what in ("ms", "peak_mib") for who in ("ours", "sdpa")),
             f"{each['time_ratio'] - 1:+.0%}",
         ]
-        for case, each in record["cases"].items()
+        for prefix in ("", "small_")
+        for case, each in record[prefix + "cases"].items()
     )
     where = f"On {card(record)}{staleness(stage, record)}"
     heads = "Ours, ms", "SDPA, ms", "Ours, peak MiB", "SDPA, peak MiB", "Our time, round by round"
