@@ -34,7 +34,7 @@ def is_known_to_spill(spec):
     if spec.kernel in ladder.STAGES and ladder.STAGES[spec.kernel].accepts.leaves:
         return True
     if spec.kernel == "table_gradient":
-        return "dropout" in spec.traits
+        return "dropout" in spec.traits and spec.arch == "sm_80"
     if spec.kernel == "sm120_fwd_mxfp8":
         return spec.head_dim == 256
     table = "paged" if spec.head_dim <= 64 else "varlen"
