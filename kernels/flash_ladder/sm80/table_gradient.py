@@ -28,7 +28,9 @@ def configure(spec: Spec) -> Config:
     """The largest tiles of which two sets fit: nearly square, since a step loads both sides."""
     largest = Config(spec, tile_q=128, tile_k=64, pad_to=32)
     columns = largest.width + largest.width_v
-    shapes = (128, 64), (64, 64), (64, 32), (32, 32), (16, 32)
+    shapes = [(128, 64), (64, 64), (64, 32), (32, 32), (16, 32)]
+    if spec.program.blocks:  # with four warps to share the loads, its lists would spill
+        shapes.remove((64, 64))
     room = cards.shared_limit(spec.arch) // largest.slots - 1024  # less that of the statistics
     tile_q, tile_k = next(shape for shape in shapes if 2 * sum(shape) * columns <= room)
     return replace(largest, tile_q=tile_q, tile_k=tile_k)
