@@ -52,9 +52,8 @@ def _pattern(config: Any, arguments: dict[str, Any]) -> Pattern:
     device = torch.device(arguments.get("device", "cpu"))
     pattern = Pattern(shape, device, diagonal, is_token=is_token)
 
-    causal = causal_mask_function
-    function = arguments.get("mask_function", causal)
-    rule = Rule(rights=[0]) if function is causal else mask_function.read(function)
+    function = arguments.get("mask_function", causal_mask_function)
+    rule = Rule(rights=[0]) if function is causal_mask_function else mask_function.read(function)
     if rule is not None:
         # transformers forbids the skip in a step that it may compile. With the diagonal on the
         # device, all steps of a sliding cache take the same kind of route, and share a graph.

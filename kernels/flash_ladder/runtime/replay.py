@@ -3,8 +3,8 @@
 The function is straight-line code, like the wrappers that `torch.compile` writes. For a forward:
 
     def replay(c, t0, t1, t2):              # q, k and v. `c` has the kernels and the numbers
-        t3 = c[0](c[1], c[2], c[3])         # out, from its shape, strides and dtype
-        t4 = c[4](c[5], c[6], c[7])         # LSE
+        t3 = c[3](c[0], c[1], c[2])         # out, from its shape, strides and dtype
+        t4 = c[7](c[4], c[5], c[6])         # LSE
         c[8](t0, t1, t2, t3, t4, c[9])
         return t3, t4
 
@@ -52,7 +52,8 @@ class Recorder:
         for name in [name for name, each in self._buffers.items() if each.tensor() is None]:
             del self._buffers[name]
             self._lines.append(f"del {name}")
-        call = self._call(self._allocate, (tuple(tensor.shape), tensor.stride(), tensor.dtype))
+        layout, dtype = self._layout(tensor), self._constant(tensor.dtype)
+        call = f"{self._constant(self._allocate)}({layout}, {dtype})"
         self._lines.append(f"{self._add(tensor, tensor.nbytes)} = {call}")
 
     def launched(self, kernel: Callable[..., None], arguments: Sequence[Any]) -> None:
@@ -65,7 +66,7 @@ class Recorder:
             return None
         for name, result in zip(filter(None, names), results, strict=True):
             if result.shape != self._buffers[name].shape:  # in place: a result must not be a view
-                self._lines.append(f"{name}.as_strided_{self._layout(result)}")
+                self._lines.append(f"{name}.as_strided_({self._layout(result)})")
         self._lines.append(f"return {', '.join(filter(None, names))},")
         return functools.partial(_compiled("\n    ".join(self._lines)), tuple(self._constants))
 
@@ -102,7 +103,7 @@ class Recorder:
         if base.dtype != view.dtype:
             code, base = f"{code}.view({self._constant(view.dtype)})", base.view(view.dtype)
         is_alike = base.shape == view.shape and base.stride() == view.stride()
-        return code if is_alike else f"{code}.as_strided{self._layout(view)}"
+        return code if is_alike else f"{code}.as_strided({self._layout(view)})"
 
     def _name_of(self, tensor: Tensor) -> str | None:
         return next((name for name, each in self._buffers.items() if each.tensor() is tensor), None)
@@ -115,10 +116,7 @@ class Recorder:
         return "", None
 
     def _layout(self, tensor: Tensor) -> str:
-        return f"({self._constant(tuple(tensor.shape))}, {self._constant(tensor.stride())})"
-
-    def _call(self, function: Callable[..., Any], constants: Sequence[Any]) -> str:
-        return f"{self._constant(function)}({', '.join(map(self._constant, constants))})"
+        return f"{self._constant(tuple(tensor.shape))}, {self._constant(tensor.stride())}"
 
     def _constant(self, value: Any) -> str:
         self._constants.append(value)
