@@ -334,7 +334,7 @@ def transformers() -> str:
         [
             f"{record[prefix + 'sizes']['layers']} layers: {case}",
             *(each[what][who] for what in ("ms", "peak_mib") for who in ("ours", "sdpa")),
-            f"{each['time_ratio'] - 1:+.0%}",
+            f"{each['time_ratio'] - 1:+z.0%}",
         ]
         for prefix in ("", "small_")
         for case, each in record[prefix + "cases"].items()
