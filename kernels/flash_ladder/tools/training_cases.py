@@ -43,7 +43,11 @@ def _bias() -> Named:
     yield "padded", replace(_PADDED, bias="shared_by_batch", dropout=0.1, causal=True)
     yield "packed", replace(_PACKED, bias="shared_by_batch")
     yield "masked", replace(shared, dim=128, mask_mod="holes")
-    yield "blocks", replace(shared, dim=128, len_q=400, len_k=400, block_mask="documents")
+    blocks = replace(shared, len_q=400, len_k=400, block_mask="documents")
+    yield "blocks", replace(blocks, dim=128)
+    # On Hopper, these dims give `sm80.table_gradient` the tiles that an A100 gets at dim 128.
+    yield "d192v128", replace(shared, dim=192, dim_v=128, causal=True)
+    yield "d192v128-blocks", replace(blocks, dim=192, dim_v=128)
 
 
 def _learned() -> Named:
