@@ -58,7 +58,7 @@ def forward(spec: Spec) -> Config:
         resident_slots = 1 if has_bias else 2  # the bias takes the other's room
         return replace(cfg, resident_slots=resident_slots, resident_in_registers=not spec.runs_mods)
     if cfg.width <= 192 and cfg.width_v <= 128:
-        return cfg
+        return replace(cfg, tile_k=64, slots=3) if spec.program.reads_by_pair else cfg
     # At dim 256, 80 keys would leave no room for O's staging buffer and waste more on the diagonal.
     return replace(cfg, tile_k=96 if widest == 192 and not spec.mods else 64)
 
