@@ -30,6 +30,7 @@ from flash_ladder.abi import GradientScalars
 from flash_ladder.common import gradients
 from flash_ladder.common.config import Config
 from flash_ladder.common.problem import Backward, Shape, Statistics
+from flash_ladder.common.recompute import afresh
 from flash_ladder.common.scheduler import QueryTile
 from flash_ladder.common.softmax import Scores
 from flash_ladder.features.score_mod import Mods
@@ -169,9 +170,9 @@ class Sum:
             part = fragments.flat(fragments.columns_from(self.total, column, keys))
             part.store(part.load() + fragments.flat(dP).load())
 
-    def afresh(self) -> "Sum":
-        """The same, with its place behind a shuffle. Else every entry's index outlives the loop."""
-        query, key = map(cute.arch.make_warp_uniform, (self.mods.query, self.mods.key))
+    def afresh(self, cfg: Config) -> "Sum":
+        """The same, with its place `afresh`. Else every entry's index outlives the loop."""
+        query, key = afresh(cfg, self.mods.query), afresh(cfg, self.mods.key)
         return replace(self, mods=replace(self.mods, query=query, key=key))
 
     def scatter(self, gradient: Int64) -> None:

@@ -163,6 +163,7 @@ def _pieces(rows: cute.Tensor, fragment: cute.Tensor) -> Iterator[tuple[Int32, c
     per_column = 32 // fragment.element_type.width
     assert rows.shape == (height, width // per_column)
     piece = min(width, _WIDEST)
+    assert width % piece == 0, f"{width} columns are not a whole number of pieces"
     first, blocks = descriptors.address(rows), (width // piece, height // WARP_ROWS)
     registers = cute.make_tensor(fragment.iterator, (piece // 2, *blocks))
     for across, down in itertools.product(*map(range, blocks)):

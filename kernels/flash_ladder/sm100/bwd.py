@@ -41,6 +41,7 @@ from flash_ladder.common import gradients
 from flash_ladder.common.config import Config
 from flash_ladder.common.gradients import LSE, sum_OdO
 from flash_ladder.common.problem import Backward
+from flash_ladder.common.recompute import afresh
 from flash_ladder.common.scheduler import KeyTile, LptScheduler
 from flash_ladder.features import gqa_order, varlen
 from flash_ladder.hardware import tma
@@ -49,7 +50,6 @@ from flash_ladder.hardware.smem import rows_of, transposed
 from flash_ladder.sm100 import tensor_cores, tmem_map
 from flash_ladder.sm100.backward import Maps, part_width
 from flash_ladder.sm100.dq import DQ
-from flash_ladder.sm100.registers import afresh
 from flash_ladder.sm100.signals import BY_MMA, Signal
 from flash_ladder.sm100.tensor_cores import TensorCores, release
 from flash_ladder.sm100.tmem_map import LANES, TmemMap
@@ -244,7 +244,10 @@ def compute_warp(
 
     shared.all_done.wait(work.t)
     gradients.store_dV(problem, tile, cores.load(rows_of(shared.dV, WARP_ROWS, block)), key)
-    gradients.store_dK(problem, tile, cores.load(rows_of(shared.dK, WARP_ROWS, block)), key)
+    for column in cutlass.range_constexpr(0, cfg.width, 128):  # more would not fit in registers
+        width = min(cfg.width - column, 128)
+        dK = cute.local_tile(shared.dK, (WARP_ROWS, width), (block, column // width))
+        gradients.store_dK(problem, tile, cores.load(dK), key, column)
 
 
 @cute.jit

@@ -40,6 +40,7 @@ from cutlass import Int32, cute
 
 from flash_ladder.common.config import Config
 from flash_ladder.common.problem import Forward
+from flash_ladder.common.recompute import afresh
 from flash_ladder.common.scheduler import LptScheduler, QueryTile
 from flash_ladder.features import pack_gqa, paged_kv
 from flash_ladder.hardware import fragments
@@ -48,7 +49,6 @@ from flash_ladder.hardware.fragments import WARP_ROWS
 from flash_ladder.hardware.smem import rows_of, transposed
 from flash_ladder.sm100 import epilogue, exponential, forward, tensor_cores, tmem_map
 from flash_ladder.sm100.forward import Maps, RowScales
-from flash_ladder.sm100.registers import afresh
 from flash_ladder.sm100.signals import BY_MMA, Signal
 from flash_ladder.sm100.tensor_cores import TensorCores, release
 from flash_ladder.sm100.tmem_map import LANES

@@ -11,6 +11,7 @@ from flash_ladder import cards
 from flash_ladder.abi import GradientScalars, Spec
 from flash_ladder.common.config import Config
 from flash_ladder.common.problem import Backward
+from flash_ladder.common.recompute import afresh
 from flash_ladder.common.scheduler import QueryTile
 from flash_ladder.common.softmax import Scores
 from flash_ladder.features import table_gradient
@@ -49,7 +50,7 @@ def launch(cfg: Config, problem: Backward, plan: GradientScalars, stream: CUstre
 @cute.kernel
 def kernel(cfg: cutlass.Constexpr[Config], problem: Backward, plan: GradientScalars) -> None:
     share = Share.of(cfg, problem.shape, plan)
-    members, rows, keys = share.members, _uniform(share.rows), _uniform(share.keys)
+    members, rows, keys = share.members, _afresh(cfg, share.rows), _afresh(cfg, share.keys)
     slots = Slots.allocate(cfg)
     for row in cutlass.range(rows[0], rows[1], rows[2]):
         for key in cutlass.range(keys[0], keys[1], keys[2]):
@@ -106,18 +107,18 @@ def sum_tile(
     mine = Sum.start(problem, first, key, cute.arch.warp_idx())
 
     while member < members.count:
-        row, key = _uniform(corner)
+        row, key = _afresh(slots.cfg, corner)
         following = members.next_to_see(member + members.stride, row, key)
         slots.loader.finish()  # this member has arrived, and every warp has finished with the last
         if following < members.count:
             slots.start(slot ^ 1, problem, members.tile(following, row), key)
         tile = members.tile(member, row)
         scores = problem.scores.at(partial=members.is_partial(tile, key))
-        add_member(mine.afresh(), scores, tile, slots.tiles(slot))
+        add_member(mine.afresh(slots.cfg), scores, tile, slots.tiles(slot))
         member, slot = following, slot ^ 1
 
     cute.arch.sync_threads()  # before another tile's loads take the slots
-    mine.afresh().scatter(gradient)
+    mine.afresh(slots.cfg).scatter(gradient)
 
 
 def add_member(mine: Sum, scores: Scores, tile: QueryTile, tiles: list[cute.Tensor]) -> None:
@@ -132,10 +133,6 @@ def add_member(mine: Sum, scores: Scores, tile: QueryTile, tiles: list[cute.Tens
     mine.add(scores, tile, products, _KEYS, statistics)
 
 
-def _uniform(numbers: tuple[Int32, ...]) -> tuple[Int32, ...]:
-    """The same numbers, which all lanes share, but behind a shuffle that hides where they are from.
-
-    Else the compiler keeps, through a whole loop, what it could compute from them or with them:
-    each load's address, and each pair's indices. There are no registers for those.
-    """
-    return tuple(map(cute.arch.make_warp_uniform, numbers))
+def _afresh(cfg: Config, indices: tuple[Int32, ...]) -> list[Int32]:
+    """Else each load's address, and each pair's indices, would be kept through a whole loop."""
+    return [afresh(cfg, index) for index in indices]

@@ -28,6 +28,7 @@ from cutlass import Float32, Int32, cute
 from flash_ladder.common import gradients
 from flash_ladder.common.config import Config
 from flash_ladder.common.problem import Backward
+from flash_ladder.common.recompute import afresh
 from flash_ladder.common.scheduler import KeyTile, LptScheduler, QueryTile, Tiling
 from flash_ladder.features import split_q, varlen
 from flash_ladder.hardware import copy, fragments, smem, wgmma
@@ -233,4 +234,4 @@ def sum_dQ(
         wgmma.wait()
         K.release(step)
     fragments.scale(dQ, problem.scores.scale)
-    copy.store_rows(dQ, tile.q.matrix(problem.dQ, tile.head), row)
+    copy.store_rows(dQ, tile.q.matrix(problem.dQ, tile.head), afresh(cfg, row))

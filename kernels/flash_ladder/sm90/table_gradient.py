@@ -102,7 +102,7 @@ def consume(
                         add_member(mine, scores, tile, tiles, warp)
                     channel.release(n, after_loads=True)
                     n, member = n + 1, members.next_to_see(member + members.stride, row, key)
-                add_to_gradient(mine.afresh(), gradient)
+                add_to_gradient(mine.afresh(members.cfg), gradient)
 
 
 def add_member(
