@@ -27,7 +27,7 @@ _UNTIMED = (
     *("scheduler.tile", "tile.keys", "tile.block_range", "keys.start", "keys.is_partial"),
     *("q_blocks.at", "q.coord", "statistics.coord", "scores.at", "scores_by_key", "dQ_sum.at"),
     *("dQ.blocks", "dQ.count", "toint", "Q.tiles", "rows_of", "transposed", "cute.local_tile"),
-    *("afresh", "each.at"),
+    *("afresh", "each.at", "min"),
     # Copies, fences and arithmetic that are small beside the exponentials.
     *("cores.load", "cores.store", "copy.store", "dS.store", "dQ.stage", "publish"),
     *("row_scales.write", "row_scales.read", "fragments.rounded", "LSE", "sum_OdO"),
@@ -64,7 +64,7 @@ def _calls(stage: str, cfg: Config, work: SimpleNamespace) -> dict[str, list[Cal
         return {"all warps": of("kernel", keys=SimpleNamespace(count=work.steps))}
     found = {"load": of("load_warp"), "MMA": of("mma_warp")}
     if stage == "sm100_bwd":
-        compute = of("compute_warp", parts=cfg.tile_q // part_width(cfg))
+        compute = of("compute_warp", cfg=cfg, parts=cfg.tile_q // part_width(cfg))
         return found | {"compute": compute, "dQ reduce": of("reduce_warp")}
     softmax = {f"softmax {name}": of("softmax_warp", i=i) for i, name in enumerate("ab")}
     return found | softmax | {"correction": of("correction_warp")}
